@@ -1,5 +1,16 @@
 """What tensorkeep raises. Each error is also the built-in that a caller would think of catching."""
 
+from importlib.util import find_spec
+
+# Each extra, and the module that it brings.
+_EXTRAS = {
+    "accelerate": "accelerate",
+    "lightning": "lightning",
+    "deepspeed": "deepspeed",
+    "cloud": "obstore",
+    "peers": "grpc",
+}
+
 
 class CheckpointError(Exception):
     """The base of every tensorkeep error."""
@@ -21,6 +32,10 @@ class UnsupportedError(CheckpointError, TypeError):
     """A value cannot be stored, or a checkpoint needs a newer tensorkeep."""
 
 
+class MissingExtraError(UnsupportedError, ModuleNotFoundError):
+    """An optional package is not installed. Callers know it by its two bases."""
+
+
 class StorageError(CheckpointError, OSError):
     """The store refused or failed: no space, no permission, another writer."""
 
@@ -39,3 +54,10 @@ class Preempted(SystemExit):
 
     def __str__(self) -> str:
         return f"preempted; step {self.step} is saved"
+
+
+def require_extra(extra: str, user: str) -> None:
+    """Raise unless `extra` is installed, without importing it. `user` is what needs it, as a sentence starts."""
+    if find_spec(module := _EXTRAS[extra]) is None:
+        advice = f'Run pip install ".[{extra}]" in a clone of tensorkeep.'
+        raise MissingExtraError(f"{user} needs the {extra} extra, but {module} is not installed. {advice}", name=module)

@@ -1,1 +1,1 @@
-"""Checkpoints for other frameworks. Each module imports its framework, and this package imports none."""
+"""Checkpoints for other frameworks. Importing this package imports none of them."""

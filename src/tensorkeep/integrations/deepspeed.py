@@ -8,7 +8,7 @@ from typing import Any
 from tensorkeep import log
 from tensorkeep.checkpoint import Checkpoint
 from tensorkeep.engine.ranks import Ranks
-from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError
+from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, require_extra
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.run import folder, history
 from tensorkeep.state.deepspeed import Engine, is_engine
@@ -95,6 +95,7 @@ def _client_state(engine: Any, checkpoint: Checkpoint) -> Any:
 
 def _check(engine: object, root: Location) -> None:
     if not is_engine(engine):
+        require_extra("deepspeed", __name__)
         raise TypeError(f"The first argument is the engine from deepspeed.initialize(), not a {type(engine).__name__}.")
     if not root:
         raise ValueError(f"The checkpoints' folder is a path or a URL, not {root!r}")
