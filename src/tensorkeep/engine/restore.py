@@ -16,9 +16,9 @@ from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.tree import Read, Tree
 from tensorkeep.state import allocate, containers, fence, fsdp1, generators, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
-from tensorkeep.state.fit import Fit
-from tensorkeep.state.matching import DIFFERED, Finish, Matching, Tie
-from tensorkeep.state.report import Report
+from tensorkeep.state.fit.entries import Fit
+from tensorkeep.state.fit.matching import DIFFERED, Finish, Matching, Tie
+from tensorkeep.state.fit.report import Report
 from tensorkeep.state.selection import Patterns, Rename, Selection
 from tensorkeep.state.survey import Survey
 from tensorkeep.state.wrappers import PerRank

@@ -11,7 +11,7 @@ from tensorkeep.format import merge, paths
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import wrappers
-from tensorkeep.state.matching import Finish, Matching
+from tensorkeep.state.fit.matching import Finish, Matching
 
 _MEMBERS = ("params", "param_names")
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}

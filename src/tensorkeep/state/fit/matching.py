@@ -17,10 +17,10 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import sharded, wrappers
-from tensorkeep.state.advice import Inventory
 from tensorkeep.state.allocate import CPU, Allocator, with_huge_pages
 from tensorkeep.state.capture import tie_key
-from tensorkeep.state.report import Report
+from tensorkeep.state.fit.advice import Inventory
+from tensorkeep.state.fit.report import Report
 from tensorkeep.state.selection import Selection
 from tensorkeep.state.sharded import Sharded
 from tensorkeep.state.survey import Survey

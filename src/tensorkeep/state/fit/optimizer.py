@@ -15,8 +15,8 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import fence, sharded, wrappers
 from tensorkeep.state.allocate import CPU, with_huge_pages
-from tensorkeep.state.fit_groups import fit_groups
-from tensorkeep.state.matching import Finish, Matching, is_dense
+from tensorkeep.state.fit.groups import fit_groups
+from tensorkeep.state.fit.matching import Finish, Matching, is_dense
 from tensorkeep.state.survey import Slot
 
 Groups = list[list[tuple[torch.Tensor, list[Slot]]]]

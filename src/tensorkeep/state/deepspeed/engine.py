@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import deepspeed_layout as layout
 from tensorkeep.state import wrappers
+from tensorkeep.state.deepspeed import layout
 from tensorkeep.state.fsdp1 import Original
 
 _ENGINE = "deepspeed.runtime.engine.DeepSpeedEngine"

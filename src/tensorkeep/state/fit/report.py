@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorkeep.errors import MismatchError
-from tensorkeep.state import advice
-from tensorkeep.state.advice import Inventory
+from tensorkeep.state.fit import advice
+from tensorkeep.state.fit.advice import Inventory
 
 _MOST_LINES = 40
 _MOST_PATTERNS = 6

@@ -15,13 +15,13 @@ from tensorkeep.format.composite import GENERATORS
 from tensorkeep.format.paths import Keys
 from tensorkeep.state import containers, wrappers
 from tensorkeep.state.data import Resumable
-from tensorkeep.state.deepspeed_fit import fit_engines
-from tensorkeep.state.fit_groups import fit_scheduler
-from tensorkeep.state.fit_module import fit_module
-from tensorkeep.state.fit_optimizer import fit_optimizer
-from tensorkeep.state.matching import Finish, Matching
-from tensorkeep.state.rebuild import Rebuild
-from tensorkeep.state.renaming import HOLE
+from tensorkeep.state.fit.engines import fit_engines
+from tensorkeep.state.fit.groups import fit_scheduler
+from tensorkeep.state.fit.matching import Finish, Matching
+from tensorkeep.state.fit.module import fit_module
+from tensorkeep.state.fit.optimizer import fit_optimizer
+from tensorkeep.state.fit.rebuild import Rebuild
+from tensorkeep.state.selection import HOLE
 from tensorkeep.state.sharded import Sharded
 from tensorkeep.state.wrappers import PerRank
 

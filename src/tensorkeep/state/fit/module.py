@@ -13,7 +13,7 @@ from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.state.capture import tie_key
-from tensorkeep.state.matching import Finish, Matching, has_memory, is_dense, swap
+from tensorkeep.state.fit.matching import Finish, Matching, has_memory, is_dense, swap
 from tensorkeep.state.modules import EXTRA_STATE, ModuleView, overrides
 from tensorkeep.state.sharded import Sharded, is_dtensor
 

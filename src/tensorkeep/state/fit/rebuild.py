@@ -12,8 +12,8 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.state import containers, sharded, wrappers
-from tensorkeep.state.matching import Finish, Matching
-from tensorkeep.state.renaming import HOLE
+from tensorkeep.state.fit.matching import Finish, Matching
+from tensorkeep.state.selection import HOLE
 from tensorkeep.state.sharded import Sharded
 from tensorkeep.state.wrappers import PerRank
 

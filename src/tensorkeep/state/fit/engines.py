@@ -10,7 +10,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.state import deepspeed
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.deepspeed import Engine
-from tensorkeep.state.matching import Finish, Matching
+from tensorkeep.state.fit.matching import Finish, Matching
 
 Entry = Callable[[Any, Any, Keys], Finish]
 

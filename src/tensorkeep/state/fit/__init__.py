@@ -1,0 +1,1 @@
+"""Matching a stored tree to a live state."""
