@@ -32,7 +32,7 @@ class UnsupportedError(CheckpointError, TypeError):
     """A value cannot be stored, or a checkpoint needs a newer tensorkeep."""
 
 
-class MissingExtraError(UnsupportedError, ModuleNotFoundError):
+class MissingExtraError(ModuleNotFoundError, UnsupportedError):
     """An optional package is not installed. Callers know it by its two bases."""
 
 
