@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,22 +11,14 @@ from tensorkeep.engine import collector, cuda, memory
 from tensorkeep.engine.meeting import Meeting
 from tensorkeep.engine.source import Source
 from tensorkeep.errors import CorruptError
-from tensorkeep.format import merge, paths, tree
-from tensorkeep.format.tree import Read, Tree
-from tensorkeep.state import allocate, containers, fence, fsdp1, generators, streams
+from tensorkeep.format.tree import Read
+from tensorkeep.state import allocate, fence, generators, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
-from tensorkeep.state.fit.entries import Fit
-from tensorkeep.state.fit.matching import DIFFERED, Finish, Matching, Tie
-from tensorkeep.state.fit.report import Report
+from tensorkeep.state.fit import Match, Report, Tie
 from tensorkeep.state.selection import Patterns, Rename, Selection
-from tensorkeep.state.survey import Survey
-from tensorkeep.state.wrappers import PerRank
 
 # Stands for the global generators in reports.
 GENERATORS = "rng"
-
-# Brings another tool's names in line with the live objects.
-Adapt = Callable[[Survey, Tree], Tree]
 
 
 @dataclass(frozen=True)
@@ -60,27 +51,36 @@ class Restore:
         self.has_written = False
         self.size = 0
 
-    def run(self, open_source: Callable[[], Source], adapt: Adapt | None = None) -> Report:
+    def run(self, open_source: Callable[[], Source], is_foreign: bool) -> Report:
+        """`is_foreign` says that the names are another tool's, as they still are after an import."""
         with collector.paused():
-            with self._together():
-                source = open_source()
-                matching, finish = self._match(source, adapt)
-                states = self._generators(source, matching, is_foreign=adapt is not None)
-            report = self._agree(matching.report)
-            report.check(source.location, self._wishes.strict)
-            with self._together():
-                reads = matching.allocator.reads
-                self.size = sum(read.into.nbytes for read in reads)
-                self._fill(source, reads, matching.written)
-            fsdp1.drop_gathered(entry for _, entry in matching.survey.entries)
-            finish()
-            # Freed now, or the collector would go through all of it first.
-            vars(matching).clear()
-            del source, matching, finish, reads
+            report, states = self._restore(open_source, is_foreign)
         if states is not None:
             generators.apply(states, accelerator=True)
         self._meeting.ask(None, lambda _: None)
         return report
+
+    def _restore(self, open_source: Callable[[], Source], is_foreign: bool) -> tuple[Report, dict[str, Any] | None]:
+        """Also returns the generators' states. All else is freed on return, before the collector can go through it."""
+        wishes, meeting = self._wishes, self._meeting
+        selection, device = wishes.selection(), allocate.device_of(wishes.map_location)
+        with self._together():
+            source = open_source()
+            match = Match(
+                self._state, source, selection, device, rank=meeting.rank, ranks=meeting.size, is_foreign=is_foreign
+            )
+            report = match.report
+            for tie in match.ties:
+                if not _holds(tie, source):
+                    report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
+            states = self._generators(source, selection, report, is_foreign) if wishes.rng else None
+        self._agree(report)
+        match.check(source.location, wishes.strict)
+        with self._together():
+            self.size = sum(read.into.nbytes for read in match.reads)
+            self._fill(source, match.reads, match.written)
+        match.finish()
+        return report, states
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -100,46 +100,16 @@ class Restore:
         if verdict := meeting.ask(damage, decide):
             raise CorruptError(verdict)
 
-    def _match(self, source: Source, adapt: Adapt | None) -> tuple[Matching, Finish]:
-        selection, resized = self._wishes.selection(), source.ranks not in (1, self._meeting.size)
-        stored, own = source.tree(), {}
-        if source.ranks > 1 and not resized:
-            own = source.tree(self._meeting.rank)
-            stored = merge.merge(own, stored)
-            own, _ = selection.apply(own)
-        survey = Survey(self._state)
-        stored, left_out = selection.apply(stored, partial(adapt, survey) if adapt else None)
-        if source.ranks > 1:
-            _unmix(self._state, stored, cache(lambda: selection.apply(source.tree(0))[0] if resized else own))
-        device = allocate.device_of(self._wishes.map_location)
-        matching = Matching(survey, selection, stored, own, Allocator(source.check), device, resized)
-        report = matching.report
-        report.skipped += left_out
-        finish = Fit(matching).state(self._state)
-        if self._wishes.rng and selection.excludes(GENERATORS):
-            report.skipped.append(GENERATORS)
-        report.skipped = list(dict.fromkeys(report.skipped))
-        report.unused_patterns = selection.unused()
-        for path in map(selection.renamed, source.per_rank if resized else ()):
-            passed = (*report.skipped, *report.unexpected, *matching.loaders)
-            if not any(paths.covers(above, path) for above in passed):
-                report.inexact[path] = DIFFERED
-        if lossy := {read.stored for read in matching.allocator.reads if read.stored.codec}:
-            for keys, leaf in tree.leaves(stored):
-                for part in lossy.intersection(tree.handles(leaf)):
-                    report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
-        for tie in matching.ties:
-            if not _holds(tie, source):
-                report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
-        return matching, finish
-
-    def _generators(self, source: Source, matching: Matching, is_foreign: bool) -> dict[str, Any] | None:
-        if not self._wishes.rng or matching.selection.excludes(GENERATORS):
+    def _generators(
+        self, source: Source, selection: Selection, report: Report, is_foreign: bool
+    ) -> dict[str, Any] | None:
+        if selection.excludes(GENERATORS):
+            report.skipped += [GENERATORS] * (GENERATORS not in report.skipped)
             return None
         if is_foreign:
-            matching.report.inexact[GENERATORS] = "another tool's checkpoint does not bring the generators"
+            report.inexact[GENERATORS] = "another tool's checkpoint does not bring the generators"
             return None
-        rank, report = self._meeting.rank, matching.report
+        rank = self._meeting.rank
         states = source.generators(rank if rank < source.ranks else 0)
         if states is None:
             if self._wishes.strict:
@@ -147,12 +117,12 @@ class Restore:
             else:
                 report.missing.append(GENERATORS)
             return None
-        report.matched += not self._state or bool(matching.selection.only)
+        report.matched += not self._state or bool(selection.only)
         if source.ranks != self._meeting.size:
             report.inexact[GENERATORS] = f"saved on {source.ranks} ranks, restored on {self._meeting.size}"
         return states if rank < source.ranks else streams.derive(states, rank)
 
-    def _agree(self, report: Report) -> Report:
+    def _agree(self, report: Report) -> None:
         """What another rank wants, as a pipeline stage does, is not unexpected."""
 
         def decide(reports: list[tuple[list[str], int]]) -> tuple[list[str], int]:
@@ -162,7 +132,6 @@ class Restore:
         unwanted, report.matched = self._meeting.ask((report.unexpected + report.skipped, report.matched), decide)
         everywhere = set(unwanted)
         report.unexpected = [path for path in report.unexpected if path in everywhere]
-        return report
 
     def _fill(self, source: Source, reads: list[Read], live: list[torch.Tensor]) -> None:
         # No rank writes before all have found that the checkpoint fits them.
@@ -173,20 +142,6 @@ class Restore:
         torch.autograd.graph.increment_version(live)
         source.read(reads)
         cuda.settle(read.into for read in reads)
-
-
-def _unmix(live: dict[Any, Any], stored: Tree, own: Callable[[], Any]) -> None:
-    """Give each `PerRank` what one rank stored, without what only the others had."""
-
-    def below(name: Any) -> Any:
-        return node.get(name) if isinstance(node := own(), dict) else None
-
-    for key, item in live.items():
-        if isinstance(stored.get(name := containers.stored_key(key)), dict):
-            if isinstance(item, PerRank) and (mine := below(name)) is not None:
-                stored[name] = mine
-            elif isinstance(item, dict):
-                _unmix(item, stored[name], partial(below, name))
 
 
 def _holds(tie: Tie, source: Source) -> bool:

@@ -12,26 +12,11 @@ from tensorkeep import log
 from tensorkeep.foreign import allowed
 from tensorkeep.foreign.allowed import NotAllowed
 from tensorkeep.foreign.pickles import OUTSIDE, Call, Name, Parsed
+from tensorkeep.format.placeholders import placeholder
 from tensorkeep.format.values import NESTING_LIMIT
 
-_PLACEHOLDER = "<not unpickled: "
 # What is read can also be saved, with an entry or two around it.
 _DEEPEST = NESTING_LIMIT - 4
-
-
-def placeholder(name: str) -> str:
-    return f"{_PLACEHOLDER}{name}>"
-
-
-def is_placeholder(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(_PLACEHOLDER)
-
-
-def placeholders(leaf: object) -> list[str]:
-    """Those that a leaf is or holds: a list of plain values is one leaf."""
-    if isinstance(leaf, list | tuple | set | frozenset | deque):
-        return [text for item in leaf for text in placeholders(item)]
-    return [str(leaf)] if is_placeholder(leaf) else []
 
 
 @dataclass(frozen=True, eq=False)

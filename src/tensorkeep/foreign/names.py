@@ -1,19 +1,17 @@
 """Other tools' names for weights and optimizer state, in the form that ours have."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkeep.foreign.interpret import is_placeholder
 from tensorkeep.foreign.tensors import Joined, View
 from tensorkeep.format import paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
+from tensorkeep.format.placeholders import is_placeholder
 from tensorkeep.format.tree import Stored, Tree
-
-# Nobody gives a child one of these names. A child called `module` is common enough.
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-PARALLEL = "module."
+from tensorkeep.state.renaming import parameters, rename_parameters
+from tensorkeep.state.wrappers import PARALLEL, plain_name
 
 
 def is_state_dict(node: Any) -> bool:
@@ -33,34 +31,14 @@ def state_dicts(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tree]]:
             yield from state_dicts(item, (*keys, key))
 
 
-def unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def bare(name: str) -> str:
-    """`name` without anything that may be a wrapper's."""
-    *above, last = unwrapped(name).split(".")
-    return ".".join([*(part for part in above if f"{part}." != PARALLEL), last])
-
-
 def _plain_names(names: list[str]) -> Callable[[str], str]:
     """Wrappers go unless that would join two names. `module.` goes as often as all names start with it."""
-    if len(set(map(unwrapped, names))) < len(set(names)):
+    if len(set(map(plain_name, names))) < len(set(names)):
         return lambda name: name
     prefix = ""
-    while names and all(unwrapped(name).startswith(prefix + PARALLEL) for name in names):
+    while names and all(plain_name(name).startswith(prefix + PARALLEL) for name in names):
         prefix += PARALLEL
-    return lambda name: f"{unwrapped(name)}.".removeprefix(prefix)[:-1]
-
-
-def rename_parameters(optimizer: Tree, names: Mapping[Any, Any]) -> Tree:
-    state = {names.get(name, name): moments for name, moments in optimizer["state"].items()}
-    groups = [g | {"params": [names.get(name, name) for name in g["params"]]} for g in optimizer["param_groups"]]
-    return optimizer | {"state": state, "param_groups": groups}
-
-
-def parameters(optimizer: Tree) -> list[Any]:
-    return [name for group in optimizer["param_groups"] for name in group["params"]]
+    return lambda name: f"{plain_name(name)}.".removeprefix(prefix)[:-1]
 
 
 def _each(node: Any, change: Callable[[Any], Any], wanted: Callable[[Any], bool]) -> Any:

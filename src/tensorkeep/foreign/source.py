@@ -11,12 +11,12 @@ from tensorkeep.engine.arena import BLOCK
 from tensorkeep.engine.crew import run_all
 from tensorkeep.foreign import names, regions, tensors, tools
 from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.interpret import placeholders
 from tensorkeep.foreign.regions import Cursor
 from tensorkeep.foreign.tensors import Joined, Lazy, View
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.composite import Composite
+from tensorkeep.format.placeholders import placeholders
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.storage.store import Store
 

@@ -64,7 +64,7 @@ class Renaming:
         """What stays of `node`. The rest is added to `moves`."""
         if keys and tree.is_optimizer(node):
             # It moves as a whole. Its paths hold the parameters' names, which must not be renamed twice.
-            node, to = _follow(node, names), self._keys((*keys, "param_groups"))[:-1]
+            node, to = rename_parameters(node, names), self._keys((*keys, "param_groups"))[:-1]
         elif not keys or _is_branch(node):
             return self._take_items(node, keys, names, moves)
         else:
@@ -112,7 +112,12 @@ def _is_prefix(prefix: str, path: str) -> bool:
     return path.startswith(prefix) and not (prefix[-1:].isalnum() and rest[:1] not in ("", ".", "/"))
 
 
-def _follow(optimizer: Tree, names: Mapping[Any, str]) -> Tree:
+def parameters(optimizer: Tree) -> list[Any]:
+    """The names, or the positions, that a stored optimizer knows its parameters by."""
+    return [name for group in optimizer["param_groups"] for name in group["params"]]
+
+
+def rename_parameters(optimizer: Tree, names: Mapping[Any, Any]) -> Tree:
     state = {names.get(name, name): moments for name, moments in optimizer["state"].items()}
     groups = [g | {"params": [names.get(name, name) for name in g["params"]]} for g in optimizer["param_groups"]]
     return optimizer | {"state": state, "param_groups": groups}

@@ -28,7 +28,6 @@ class Selection:
 
     def __init__(self, only: Patterns = None, skip: Patterns = None, rename: Rename = None) -> None:
         self.only, self._skip, self.renaming = _compile(only), _compile(skip), Renaming(rename)
-        self.renamed = self.renaming.path
         if only is not None and not self.only:
             raise MismatchError("only is empty, so nothing would be read. Pass None for everything.")
         self._unused = dict.fromkeys(self.only, "only") | dict.fromkeys(self._skip, "skip")

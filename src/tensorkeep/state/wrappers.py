@@ -21,6 +21,10 @@ _MODULE_WRAPPERS = {
     "lightning_fabric.wrappers._FabricModule": "_forward_module",
 }
 
+# Nobody gives a child one of these names. A child called `module` is common enough.
+_TELLING_NAMES = frozenset(name for name in _MODULE_WRAPPERS.values() if name.startswith("_"))
+PARALLEL = "module."
+
 # The attribute that holds the optimizer or scheduler that these hand their calls to.
 _STAND_INS = {
     "accelerate.optimizer.AcceleratedOptimizer": "optimizer",
@@ -92,6 +96,11 @@ def plain_key(module: Any, key: str) -> str:
             kept.append(part)
         module = getattr(module, "_modules", {}).get(part)
     return ".".join(kept)
+
+
+def plain_name(name: str) -> str:
+    """A dotted name without the parts that are surely wrappers', where there is no module to look at."""
+    return ".".join(part for part in name.split(".") if part not in _TELLING_NAMES)
 
 
 def bare(value: object) -> Any:

@@ -15,6 +15,7 @@ from tensorkeep.foreign.export.feed import Feed
 from tensorkeep.foreign.export.output import new_file
 from tensorkeep.format import paths, tree
 from tensorkeep.format.tree import Tree
+from tensorkeep.state.renaming import parameters, rename_parameters
 
 FILES = re.compile(r".*\.distcp|.*\.metadata")
 _DATA = "__0_0.distcp"
@@ -27,10 +28,10 @@ def without_entries(values: Tree, stored: Tree) -> Tree:
     prefixes = [f"{paths.dotted(keys)}." for keys, _ in names.state_dicts(stored)]
 
     def shorten(optimizer: Tree) -> Tree:
-        members = names.parameters(optimizer)
+        members = parameters(optimizer)
         for prefix in sorted(prefixes, key=len, reverse=True):
             if all(type(name) is str and name.startswith(prefix) for name in members):
-                return names.rename_parameters(optimizer, {name: name.removeprefix(prefix) for name in members})
+                return rename_parameters(optimizer, {name: name.removeprefix(prefix) for name in members})
         return optimizer
 
     shortened: Tree = names.each_optimizer(values, shorten)

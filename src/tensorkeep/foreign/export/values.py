@@ -11,7 +11,6 @@ import torch
 from tensorkeep import log
 from tensorkeep.engine import restore
 from tensorkeep.engine.source import Source
-from tensorkeep.foreign import names
 from tensorkeep.foreign.export.archive import Tensor
 from tensorkeep.foreign.export.feed import Item
 from tensorkeep.format import composite, paths, tree
@@ -19,6 +18,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state.allocate import CPU
+from tensorkeep.state.renaming import parameters, rename_parameters
 from tensorkeep.state.selection import HOLE
 
 _SAFE = (type(None), bool, float, complex, str, torch.Size, torch.dtype, torch.device)
@@ -48,8 +48,8 @@ def _has_only_state(node: Tree) -> bool:
 
 
 def by_position(optimizer: Tree) -> Tree:
-    members = dict.fromkeys(names.parameters(optimizer))
-    return names.rename_parameters(optimizer, {name: position for position, name in enumerate(members)})
+    members = dict.fromkeys(parameters(optimizer))
+    return rename_parameters(optimizer, {name: position for position, name in enumerate(members)})
 
 
 class Simplifier:

@@ -32,7 +32,6 @@ class Fit:
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
         self._report = matching.report
-        self._rebuild = Rebuild(matching, self.entry).value
         # Modules come first, since their tensors may get memory only then. The rest keep their order.
         self._first: list[Finish] = []
         self._optimizers: dict[Keys, Finish] = {}
@@ -46,7 +45,6 @@ class Fit:
         named = {key: item for key, item in matching.stored.items() if key not in matching.survey.implied}
         rest = self._named(state, named, (), self._report.skipped)
         engines = fit_engines(matching, self.entry)
-        self._report.inventory = matching.inventory
 
         def finish() -> None:
             with torch.no_grad():
@@ -80,6 +78,9 @@ class Fit:
             return self._container(live, stored, keys)
         value = self._rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
+
+    def _rebuild(self, template: Any, stored: Any, keys: Keys) -> Finish:
+        return Rebuild(self._matching, self.entry).value(template, stored, keys)
 
     def _early(self, live: Any, finish: Finish) -> Finish:
         self._first.append(finish)

@@ -20,22 +20,19 @@ class Report:
     # By path: why the run cannot go on bit for bit, and what cannot be restored at all.
     inexact: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
-    unused_patterns: list[str] = field(default_factory=list)
     # How many values will be restored.
     matched: int = 0
-    # Called only when something does not fit.
-    inventory: Callable[[], Inventory] = lambda: Inventory({}, {}, [], {})
 
-    def check(self, name: str, strict: bool) -> None:
-        """Raise if the restore must not go ahead."""
+    def check(self, name: str, strict: bool, unused_patterns: list[str], inventory: Callable[[], Inventory]) -> None:
+        """Raise if the restore must not go ahead. `inventory` is called only when something does not fit."""
         lines = dict(self.problems)
-        is_void = not self.matched or (not strict and self._misses_a_module())
+        is_void = not self.matched or (not strict and self.missing and self._misses_a_module(inventory()))
         if strict or is_void:
             lines |= dict.fromkeys(self.missing, "not stored") | dict.fromkeys(self.unexpected, "stored, not wanted")
-        if not lines and not self.unused_patterns and self.matched:
+        if not lines and not unused_patterns and self.matched:
             return
         width = min(max(map(len, lines), default=0), 60)
-        listed = [f"{path:<{width}}   {what}" for path, what in lines.items()] + self.unused_patterns
+        listed = [f"{path:<{width}}   {what}" for path, what in lines.items()] + unused_patterns
         if not listed:
             raise MismatchError(f"Nothing in {name} is selected for this state, so nothing would be restored.")
         count = f"{len(listed)} problem{'s' * (len(listed) > 1)}"
@@ -47,16 +44,13 @@ class Report:
                 [
                     f"{name} {verdict} this state ({count}):",
                     *(f"  {line}" for line in listed),
-                    *self._advice(lines, strict),
+                    *self._advice(inventory(), lines, strict),
                 ]
             )
         )
 
-    def _misses_a_module(self) -> bool:
+    def _misses_a_module(self, inventory: Inventory) -> bool:
         """Whether a module would get nothing at all, though its values are stored under another prefix."""
-        if not self.missing:
-            return False
-        inventory = self.inventory()
         missing = set(advice.below(inventory.live, self.missing))
         empty = [module for module in inventory.modules if inventory.stored.keys().isdisjoint(module)]
         return bool(self._renames(inventory, [path for module in empty for path in module if path in missing]))
@@ -64,13 +58,13 @@ class Report:
     def _renames(self, inventory: Inventory, wanted: list[str]) -> dict[str, str]:
         return advice.renames(inventory, wanted, advice.below(inventory.stored, self.unexpected + self.skipped))
 
-    def _advice(self, lines: dict[str, str], strict: bool) -> list[str]:
-        inventory, told = self.inventory(), []
+    def _advice(self, inventory: Inventory, lines: dict[str, str], strict: bool) -> list[str]:
+        told = []
         if renames := self._renames(inventory, advice.below(inventory.live, self.missing)):
             told.append(f"Pass rename={json.dumps(renames, ensure_ascii=False)} if these are the same values.")
         if lines and (self.matched or self.problems):
             told.append(f"Pass skip={_patterns(advice.skips(inventory, lines))} to leave these as they are.")
-            if strict and not self.problems and not self._misses_a_module():
+            if strict and not self.problems and not self._misses_a_module(inventory):
                 told.append("With strict=False, what fits is restored and the rest is listed.")
         return told
 
