@@ -82,6 +82,13 @@ def test_a_path_that_leads_nowhere_is_misuse_and_is_not_created(command, run, ro
     assert f"no checkpoint at {root}" in result.err
 
 
+@pytest.mark.parametrize("words", ["ls {}", "verify {}", "prune {} --keep 1", "copy {} {}.copy"])
+def test_another_tools_file_is_misuse_that_names_the_way_out(words, run, tmp_path):
+    torch.save({"w": torch.ones(2)}, file := tmp_path / "model.pt")
+    refused = run(*(word.format(file) for word in words.split()))
+    assert refused.code == 2 and "`tensorkeep import`" in refused.err
+
+
 def test_show_gives_shapes_dtypes_and_sizes_without_reading_tensors(run, root):
     tk.save(train(make_state()) | {"epoch": 3}, root, step=7)
     file_of(root, "*.safetensors").unlink()

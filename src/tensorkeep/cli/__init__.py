@@ -26,7 +26,7 @@ app.command()(serve.serve)
 
 @app.command("demo")
 def _demo() -> None:
-    """Train, kill the trainer in the middle of a save, resume, and compare the bits."""
+    """Kill a training run in a save, resume it, and compare the bits."""
     from tensorkeep.cli.demo import run
 
     raise typer.Exit(run())

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from tensorkeep.cli.show import describe
+from tensorkeep.cli import leaves
 from tensorkeep.engine import restore
 from tensorkeep.engine.source import Source
 from tensorkeep.format import merge, paths, tree
@@ -16,7 +16,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.state.allocate import CPU
-from tensorkeep.state.selection import HOLE, Patterns, Selection
+from tensorkeep.state.selection import Patterns, Selection
 
 _BATCH = 1 << 26
 _SLICE = 1 << 20
@@ -41,24 +41,17 @@ class Change(msgspec.Struct, omit_defaults=True):
 
 
 def _text(leaf: Any) -> str:
-    about = describe(leaf)
+    about = leaves.describe(leaf)
     return about.get("value") or f"{about['dtype']} {about['shape']}"
-
-
-def _size(leaf: Any) -> int:
-    return sum(part.size for part in tree.handles(leaf))
 
 
 class Comparison:
     def __init__(self, old: Source, new: Source, only: Patterns) -> None:
         self._sources, selection = (old, new), Selection(only)
-        self._old, self._new = (
-            {keys: leaf for keys, leaf in tree.leaves(selection.apply(s.tree())[0]) if keys and leaf is not HOLE}
-            for s in self._sources
-        )
+        self._old, self._new = (leaves.selected(selection.apply(source.tree())[0]) for source in self._sources)
         selection.check_used("both checkpoints")
         self.places = list(self._old | self._new)
-        self.size = sum(_size(leaf) for keys, leaf in self._old.items() if keys in self._new)
+        self.size = sum(leaves.size(leaf) for keys, leaf in self._old.items() if keys in self._new)
 
     def changes(self, advance: Callable[[int], None]) -> Iterator[Change]:
         batch: list[Keys] = []
@@ -70,7 +63,7 @@ class Comparison:
                 yield Change(paths.join(keys), "added", new=_text(self._new[keys]))
             else:
                 batch.append(keys)
-                size += _size(self._old[keys])
+                size += leaves.size(self._old[keys])
             if batch and (size >= _BATCH or keys is self.places[-1]):
                 yield from self._compare(batch)
                 advance(size)
@@ -78,8 +71,8 @@ class Comparison:
 
     def _compare(self, batch: list[Keys]) -> Iterator[Change]:
         olds, news = (
-            restore.load(source, [tree.handles(leaves[keys]) for keys in batch], CPU)
-            for source, leaves in zip(self._sources, (self._old, self._new), strict=True)
+            restore.load(source, [tree.handles(side[keys]) for keys in batch], CPU)
+            for source, side in zip(self._sources, (self._old, self._new), strict=True)
         )
         for keys, old_parts, new_parts in zip(batch, olds, news, strict=True):
             old, new = self._old[keys], self._new[keys]

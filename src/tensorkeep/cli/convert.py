@@ -7,7 +7,6 @@ import typer
 
 from tensorkeep import log
 from tensorkeep.cli import output
-from tensorkeep.cli.show import OnlyOption
 
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")]
 
@@ -18,7 +17,10 @@ def import_(
     force: ForceOption = False,
     json: output.JsonOption = False,
 ) -> None:
-    """Convert a checkpoint of torch, safetensors, DCP, Accelerate, Lightning, Transformers or DeepSpeed."""
+    """Convert another tool's checkpoint.
+
+    It reads those of torch, safetensors, DCP, Accelerate, Lightning, Transformers and DeepSpeed.
+    """
     from tensorkeep import converting
 
     made = converting.import_checkpoint(source, destination, force, partial(output.progress, "Importing"))
@@ -33,7 +35,7 @@ def export(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of any tool, or a root for its newest.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="The file to write; for hf and dcp, the folder.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help="safetensors, hf, torch or dcp.")],
-    only: OnlyOption = None,
+    only: output.OnlyOption = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these paths.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Cast floating-point tensors, but not an optimizer's, such as to bfloat16.")

@@ -6,11 +6,9 @@ from typing import Annotated
 import typer
 
 from tensorkeep import log
-from tensorkeep.cli import output
-from tensorkeep.errors import CorruptError, NotFoundError, StorageError
-from tensorkeep.foreign import locate
+from tensorkeep.cli import output, roots
+from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format import manifest
-from tensorkeep.listing import nothing_at
 from tensorkeep.run import history
 from tensorkeep.run.choose import Chooser
 from tensorkeep.run.copying import Copier, is_same
@@ -34,7 +32,9 @@ def copy(
     place, target = Place(source), Place(destination).store
     if is_same(place.store, target):
         raise ValueError(f"SRC and DST are both {target.location}. Pass another DST.")
-    found = _chosen(place, newest)
+    found = roots.survey(place)
+    if newest and (chosen := Chooser(place.store, None).choose()):
+        found = History([chosen])
     lines: list[dict[str, object]] = []
 
     def report(path: str, step: int | None, outcome: str, sent: int = 0, problem: str | None = None) -> None:
@@ -54,8 +54,7 @@ def copy(
             try:
                 copier.copy(origin, record.manifest, home, advance, replace=force)
             except CorruptError as error:
-                # A running writer may have pruned or replaced it in the meantime.
-                is_gone = record not in history.survey(place.store).records
+                is_gone = roots.is_gone(record, place.store)
                 report(origin.location, step, "gone" if is_gone else "damaged", problem=None if is_gone else str(error))
                 continue
             was_there = copier.sent == before and any(other.manifest == record.manifest for other in there)
@@ -71,18 +70,6 @@ def copy(
     if arrived and (last := history.survey(target).records[-1]).manifest != found.records[-1].manifest:
         output.complain(f"note: the newest checkpoint of {target.location} is {last.folder}.")
     raise typer.Exit(1 if not arrived or any(line["problem"] for line in lines) else 0)
-
-
-def _chosen(place: Place, newest: bool) -> History:
-    if not locate.is_local_file(place.store):
-        if newest and (record := Chooser(place.store, None).choose()):
-            return History([record])
-        found = history.survey(place.store)
-        if found.records or found.damaged:
-            return found
-    if locate.find(place, None):
-        raise NotFoundError(f"{place.store.location} is another tool's checkpoint. `tensorkeep import` converts it.")
-    raise nothing_at(place)
 
 
 def _homes(records: list[Record], target: Store, force: bool) -> tuple[list[Record], list[Store]]:

@@ -6,13 +6,12 @@ import typer
 
 from tensorkeep import listing
 from tensorkeep.cli import output
-from tensorkeep.cli.show import OnlyOption
 
 
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint, or a root for its newest.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The one to compare it with.")],
-    only: OnlyOption = None,
+    only: output.OnlyOption = None,
     json: output.JsonOption = False,
 ) -> None:
     """Say which tensors and values differ, and by how much. Exits with 1 if any do."""

@@ -12,6 +12,9 @@ from rich.cells import cell_len
 
 PathArgument = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a root for its newest.")]
 RootArgument = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL that a run saves to.")]
+OnlyOption = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Only these paths, such as 'model/*.weight'.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 

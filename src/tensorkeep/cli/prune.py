@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep import log
-from tensorkeep.cli import output
-from tensorkeep.cli.ls import existing, summary
+from tensorkeep.cli import output, roots
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Best, Last, MultipleOf, Policy, expired
 from tensorkeep.storage import Place
@@ -47,7 +46,7 @@ def prune(
     if not rules:
         raise typer.BadParameter("say what to keep, with --keep, --best or --multiple-of")
     place = Place(root)
-    found, store = existing(place), place.store
+    found, store = roots.survey(place, may_be_empty=True), place.store
     with ExitStack() as stack:
         if not dry_run:
             stack.callback(store.lock())
@@ -63,7 +62,7 @@ def prune(
             for name in found.uncommitted if store.has_lock else ():
                 folder.sweep(store.child(name))
     if json:
-        output.as_json([summary(record, store) for record in doomed])
+        output.as_json([roots.summary(record, store) for record in doomed])
         return
     verb = "Would delete" if dry_run else "Deleted"
     for record in doomed:

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli import output
+from tensorkeep.cli import output, roots
 from tensorkeep.errors import CorruptError
-from tensorkeep.listing import nothing_at
-from tensorkeep.run import history
+from tensorkeep.run.history import History
 from tensorkeep.storage import Place
 
 
@@ -18,12 +17,10 @@ def verify(
     """Check every stored byte against its checksum. Exits with 1 if anything is damaged."""
     place = Place(path)
     try:
-        found = history.survey(place.store)
+        found = roots.survey(place)
         findings = {place.store.child(folder).location: [why] for folder, why in found.damaged.items()}
     except CorruptError as error:
-        found, findings = history.History(), {place.store.location: [str(error)]}
-    if not found.records and not findings:
-        raise nothing_at(place)
+        found, findings = History(), {place.store.location: [str(error)]}
 
     from tensorkeep.engine.native import Native
 
@@ -31,8 +28,7 @@ def verify(
         for record in found.records:
             store = record.store(place.store)
             problems = Native(store, record.manifest).verify(advance)
-            # A running writer may have pruned or replaced it in the meantime.
-            if not problems or record in history.survey(place.store).records:
+            if not (problems and roots.is_gone(record, place.store)):
                 findings[store.location] = problems
     if json:
         output.as_json([{"path": where, "ok": not lines, "problems": lines} for where, lines in findings.items()])
