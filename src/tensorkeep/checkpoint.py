@@ -16,7 +16,6 @@ from tensorkeep.storage import Place
 from tensorkeep.storage.store import Store
 
 if TYPE_CHECKING:
-    from tensorkeep.engine.restore import Adapt
     from tensorkeep.engine.source import Source
 
 
@@ -46,14 +45,6 @@ class Checkpoint:
         if own := getattr(self._store, "source", None):
             return cast("Source", own(self._manifest))
         return Native(self._store, self._manifest)
-
-    @property
-    def _adapt(self) -> "Adapt | None":
-        if self._origin is None:
-            return None
-        from tensorkeep.foreign.adapt import adapt
-
-        return adapt
 
     @cached_property
     def _source(self) -> "Source":
@@ -129,7 +120,7 @@ class ForeignCheckpoint(Checkpoint):
 
 def choose(place: Place, chooser: Chooser) -> tuple[Record | None, Found | None]:
     """One of ours; or another tool's, where there are none of ours."""
-    which = chooser._which
+    which = chooser.which
     if isinstance(which, str | Best):
         if locate.is_local_file(place.store):
             raise NotFoundError(f"{place.store.location} is one file, with no tags or metrics. Leave out `which`.")

@@ -7,7 +7,7 @@ from tensorkeep import log
 from tensorkeep.checkpoint import Checkpoint, ForeignCheckpoint, choose
 from tensorkeep.errors import NotFoundError
 from tensorkeep.run import history
-from tensorkeep.run.choose import Chooser, warn_of
+from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
 from tensorkeep.storage import Location, Place
 
 StorageOptions = Mapping[str, Any] | None
@@ -28,6 +28,7 @@ def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoin
         foreign._source = foreign._open()
         return foreign
     if record is None:
+        warn_of_none(place.store.location, chooser.passed_over)
         raise nothing_at(place)
     checkpoint = Checkpoint(record.store(place.store), record.manifest)
     warn_of(record, checkpoint.path, chooser.passed_over)
@@ -38,6 +39,6 @@ def checkpoints(root: Location, *, storage_options: StorageOptions = None) -> li
     """The committed checkpoints of `root`, oldest first."""
     store = Place(root, storage_options).store
     found = history.survey(store)
-    for why in found.damaged.values():
+    for why in (found.damaged | found.orphans).values():
         log.warn(f"Not listed: {why}.")
     return [Checkpoint(record.store(store), record.manifest) for record in found.records]

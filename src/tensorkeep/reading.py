@@ -11,7 +11,7 @@ from tensorkeep.engine.meeting import Meeting
 from tensorkeep.engine.restore import Restore, Wishes
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.foreign.locate import Found
-from tensorkeep.run.choose import Chooser, Shelf, Which, warn_of
+from tensorkeep.run.choose import Chooser, Shelf, Which, warn_of, warn_of_none
 from tensorkeep.run.history import History, Record
 from tensorkeep.state.survey import check_state
 from tensorkeep.storage import Place
@@ -57,6 +57,7 @@ def first_good(
             foreign = ForeignCheckpoint(found, place.of_leader(address), place)
             return foreign, read(foreign)
         if record is None:
+            warn_of_none(place.store.location, passed_over)
             return None
         store = (
             record.store(place.of_leader(address)) if shelf is None else chooser.shelves[shelf].open(address, record)
@@ -79,7 +80,7 @@ def restore(
     started = time.perf_counter()
     chooser, job = Chooser(place.store, which, shelves), Restore(state, wishes, meeting)
     try:
-        found = first_good(place, chooser, meeting, lambda checkpoint: job.run(checkpoint._open, checkpoint._adapt))
+        found = first_good(place, chooser, meeting, lambda chosen: job.run(chosen._open, chosen._origin is not None))
     except (CorruptError, StorageError) as error:
         if not job.has_written:
             raise

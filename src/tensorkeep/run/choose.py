@@ -1,26 +1,20 @@
 """Which checkpoint a read takes, and which it goes on to when that one turns out to be damaged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tensorkeep import log
 from tensorkeep.errors import CorruptError, NotFoundError, StorageError
 from tensorkeep.run import history
-from tensorkeep.run.history import History, Record
+from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Best
 from tensorkeep.run.label import as_step
 from tensorkeep.storage.store import Store
 
 Which = int | str | Best | None
-Key = tuple[str | None, str]
 
 # How often a checkpoint may be pruned or replaced under a reader before it gives up.
 _MOST_RACES = 20
-
-
-def key(record: Record) -> Key:
-    """The attempt is not enough to tell checkpoints apart: a user may have copied one to another folder of its root."""
-    return record.folder, record.manifest.attempt
 
 
 class Shelf(Protocol):
@@ -44,7 +38,7 @@ class Chooser:
 
     def __init__(self, place: Store, which: Any, shelves: Sequence[Shelf] = ()) -> None:
         self._place, self.shelves = place, shelves
-        self._which: Which = which if which is None or isinstance(which, str | Best) else as_step(which)
+        self.which: Which = which if which is None or isinstance(which, str | Best) else as_step(which)
         # By shelf (`None` for the root) and checkpoint: what was wrong with that copy.
         self._failed: dict[tuple[int | None, Key], str] = {}
         # By shelf: why it cannot be listed.
@@ -55,11 +49,11 @@ class Chooser:
         self.history = History()
         # The shelf that the last choice is on; `None` for the root.
         self.shelf: int | None = None
-        # A line for each newer checkpoint that the last choice passed over.
+        # A line for each checkpoint that the last choice passed over, and that is newer or may be.
         self.passed_over: list[str] = []
 
     def reject(self, record: Record, why: str) -> None:
-        self._failed[self.shelf, key(record)] = why
+        self._failed[self.shelf, record.key] = why
 
     def choose(self) -> Record | None:
         """`None` only if the newest is wanted and there is no checkpoint at all.
@@ -71,35 +65,38 @@ class Chooser:
             raise NotFoundError(f"The checkpoints of {self._place.location} are pruned faster than they can be read.")
         self.passed_over = []
         try:
-            chosen = self._newest(found) if self._which is None else self._named(found)
+            chosen = self._newest(found) if self.which is None else self._named(found)
         except (CorruptError, NotFoundError) as error:
             self._require_all(str(error))
             raise
         if chosen is None:
             self._require_all(f"{self._place.location} has no checkpoint.")
+            self.passed_over = list(found.orphans.values())
             return None
         self.shelf = self._untried(chosen)[0]
         self.passed_over += self._faults(chosen)
+        if not isinstance(self.which, int):
+            self.passed_over += found.orphans.values()
         for shelf, why in self._down.items():
             self.passed_over.append(f"{self.shelves[shelf].location} may have a newer one ({why.strerror or why})")
         return chosen
 
     def _gather(self) -> History:
         """The checkpoints of the root and the shelves, as one history."""
-        self.history = _settled(lambda: history.survey(self._place))
+        self.history = history.survey(self._place)
         places: dict[int | None, History] = {None: self.history}
         for number, shelf in enumerate(self.shelves):
             if number not in self._down:
                 try:
-                    places[number] = _settled(shelf.survey)
+                    places[number] = shelf.survey()
                 except StorageError as error:
                     self._down[number] = error
         self._copies = {}
         for where, found in places.items():
-            found.rejected = {attempt for shelf, (_, attempt) in self._failed if shelf == where}
+            found.rejected = {failed for shelf, failed in self._failed if shelf == where}
             for record in found.records:
-                self._copies.setdefault(key(record), []).append(where)
-        return together(list(places.values()))
+                self._copies.setdefault(record.key, []).append(where)
+        return history.together(list(places.values()))
 
     def _require_all(self, finding: str) -> None:
         """What has not been found may be on a shelf that is down."""
@@ -109,10 +106,10 @@ class Chooser:
             ) from None
 
     def _untried(self, record: Record) -> list[int | None]:
-        return [shelf for shelf in self._copies[key(record)] if (shelf, key(record)) not in self._failed]
+        return [shelf for shelf in self._copies[record.key] if (shelf, record.key) not in self._failed]
 
     def _faults(self, record: Record) -> list[str]:
-        return [why for (_, failed), why in self._failed.items() if failed == key(record)]
+        return [why for (_, failed), why in self._failed.items() if failed == record.key]
 
     def _newest(self, found: History) -> Record | None:
         whole = [record for record in found.records if self._untried(record)]
@@ -130,7 +127,7 @@ class Chooser:
         return chosen
 
     def _named(self, found: History) -> Record:
-        which, doubts, records = self._which, found.damaged, current(found.records)
+        which, doubts, records = self.which, found.damaged, history.current(found.records)
         if isinstance(which, Best):
             matches, wanted = list(which.select(records)[:1]), f"the metric {which.metric!r}"
         elif isinstance(which, str):
@@ -143,9 +140,10 @@ class Chooser:
         if doubts:
             raise CorruptError(f"The checkpoint with {wanted} may be this one: {'; '.join(doubts.values())}.")
         if not matches:
-            there = [f"{r.manifest.step}" + f" ({r.manifest.tag!r})" * bool(r.manifest.tag) for r in records]
-            have = f"It has steps {log.some(there[::-1])}." if there else "It has none at all."
-            raise NotFoundError(f"{self._place.location} has no checkpoint with {wanted}. {have}")
+            orphans = "".join(f" {why}." for why in found.orphans.values())
+            raise NotFoundError(
+                f"{self._place.location} has no checkpoint with {wanted}. {_choices(which, records)}{orphans}"
+            )
         for twin in reversed(records):
             if twin.manifest == matches[-1].manifest:
                 if self._untried(twin):
@@ -154,28 +152,16 @@ class Chooser:
         raise CorruptError(f"{'; '.join(self.passed_over)}.")
 
 
-def _settled(survey: Callable[[], History]) -> History:
-    found = survey()
-    # The only checkpoint may have been pruned, for a newer one, between the listing and the reading.
-    return survey() if found.uncommitted and not found.records else found
-
-
-def together(histories: Sequence[History]) -> History:
-    """One history for places that hold copies of one run. A step that was saved again may be in it twice."""
-    if len(histories) == 1:
-        return histories[0]
-    records = {key(record): record for found in reversed(histories) for record in found.records}.values()
-    folders = {record.folder for record in records}
-    return History(
-        sorted(records, key=lambda record: (record.manifest.sequence, record.manifest.created)),
-        {name: why for found in histories for name, why in found.damaged.items() if name not in folders},
-    )
-
-
-def current(records: Sequence[Record]) -> list[Record]:
-    """Without those that a later save of the same step has replaced."""
-    last = {record.folder: record for record in records}
-    return [record for record in records if last[record.folder] is record]
+def _choices(which: Which, records: Sequence[Record]) -> str:
+    """What could have been asked for instead."""
+    if not records:
+        return "It has none at all."
+    steps = [f"{r.manifest.step}" + f" ({r.manifest.tag!r})" * bool(r.manifest.tag) for r in reversed(records)]
+    text = f"It has steps {log.some(steps)}."
+    if isinstance(which, str):
+        return f"{text} Text is taken for a tag: pass an int for a step, or nothing for the newest."
+    metrics = sorted({name for record in records for name in record.manifest.metrics})
+    return f"{text} Their metrics are {log.some(metrics)}." if isinstance(which, Best) and metrics else text
 
 
 def warn_of(chosen: Record, location: str, passed_over: list[str]) -> None:
@@ -183,3 +169,8 @@ def warn_of(chosen: Record, location: str, passed_over: list[str]) -> None:
         log.warn(f"Took {location} and passed over others: {'; '.join(passed_over)}.")
     if chosen.manifest.nan:
         log.warn(f"{location} has NaN in its parameters.")
+
+
+def warn_of_none(location: str, passed_over: list[str]) -> None:
+    if passed_over:
+        log.warn(f"{location} has no checkpoint to go on from: {'; '.join(passed_over)}.")

@@ -1,6 +1,8 @@
 """What a root holds: its checkpoints in the order of their commits, and what is damaged or left over."""
 
 import re
+import time
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tensorkeep.engine.crew import run_all
@@ -10,14 +12,23 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.storage.store import Store
 
 _FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")
+# In seconds: a reader's waits for a save that has written all but its manifest.
+_PAUSES = (0.005, 0.02, 0.075, 0.2)
+
+# The attempt is not enough to tell checkpoints apart: a user may have copied one to another folder of its root.
+Key = tuple[str | None, str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Record:
     """A committed checkpoint. `folder` is its name in the root; `None` if it was named by its own path."""
 
     folder: str | None
     manifest: Manifest
+
+    @property
+    def key(self) -> Key:
+        return self.folder, self.manifest.attempt
 
     def store(self, place: Store) -> Store:
         return place.child(self.folder) if self.folder else place
@@ -31,8 +42,22 @@ class History:
     damaged: dict[str, str] = field(default_factory=dict)
     # Folders without a manifest: saves in flight, killed ones, or the user's own.
     uncommitted: list[str] = field(default_factory=list)
-    # The attempts among `records` in which a restore has found damage.
-    rejected: set[str] = field(default_factory=set)
+    # Of those, the ones that have all else of a checkpoint, each with a line that says so.
+    orphans: dict[str, str] = field(default_factory=dict)
+    # Those of `records` in which a restore has found damage.
+    rejected: set[Key] = field(default_factory=set)
+
+    @property
+    def whole(self) -> list[Record]:
+        return [record for record in self.records if record.key not in self.rejected]
+
+    @property
+    def next_step(self) -> int:
+        return step_after([*(record.folder for record in self.records), *self.damaged, *self.orphans])
+
+    @property
+    def sequence(self) -> int:
+        return self.records[-1].manifest.sequence if self.records else 0
 
 
 def folder_name(step: int) -> str:
@@ -44,46 +69,100 @@ def step_of(folder: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def step_after(folders: Iterable[str | None]) -> int:
+    return max((step_of(folder or "") or 0 for folder in folders), default=-1) + 1
+
+
 def read_manifest(store: Store) -> Manifest:
     return manifest.decode(store.get(manifest.NAME, METADATA_LIMIT), f"{store.location}/{manifest.NAME}")
 
 
-def scan(root: Store, known: History | None = None) -> History:
-    """The root's history. Manifests in `known` are not read again."""
-    return _read(root, root.list().folders, known or History())
+def finished_attempts(files: Collection[str]) -> set[str]:
+    """The attempts whose ranks have all written their index, and that have no draft of a manifest.
+
+    A commit has a draft, and so has a deletion, until the last file goes.
+    """
+    attempts = set(filter(None, map(manifest.attempt_of, files)))
+    # Each name starts with `<attempt>-<rank>`, but for a draft's, which no index can match.
+    owners = {"-".join(name.split(".")[0].split("-")[:2]) for name in files if manifest.attempt_of(name)}
+    return attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files}
 
 
-def _read(root: Store, listed: list[str], known: History) -> History:
-    cached = {record.folder: record for record in known.records}
-    history = History()
-    folders = [folder for folder in listed if step_of(folder) is not None]
-    history.records += [cached[folder] for folder in folders if folder in cached]
+def read(root: Store, folders: Iterable[str], known: Iterable[Record] = ()) -> History:
+    """The history of those of `folders` that have a checkpoint's name. `known` ones are not read again."""
+    listed = set(folders)
+    found = History([record for record in known if record.folder in listed])
 
-    def read(folder: str) -> None:
+    def read_one(folder: str) -> None:
+        store = root.child(folder)
         try:
-            history.records.append(Record(folder, read_manifest(root.child(folder))))
-        except NotFoundError:
-            history.uncommitted.append(folder)
+            found.records.append(Record(folder, read_manifest(store)))
         except CorruptError as error:
-            history.damaged[folder] = str(error)
+            found.damaged[folder] = str(error)
+        except NotFoundError:
+            found.uncommitted.append(folder)
+            if manifest.NAME not in (files := set(store.list().files)) and finished_attempts(files):
+                found.orphans[folder] = (
+                    f"{store.location} has its data but no {manifest.NAME}, which was deleted unless the save was "
+                    "stopped just before its commit"
+                )
 
-    unread = [folder for folder in folders if folder not in cached]
+    unread = list(filter(_FOLDER.fullmatch, listed.difference(record.folder for record in found.records)))
     # Each is a round trip on an object store.
-    run_all("scan", min(len(unread) // 4, root.threads), unread, read)
-    history.damaged = dict(sorted(history.damaged.items()))
-    # Sequence numbers are equal only for checkpoints that were copied in from elsewhere.
-    history.records.sort(key=lambda r: (r.manifest.sequence, r.manifest.created, step_of(r.folder or "")))
-    return history
+    run_all("scan", min(len(unread) // 4, root.threads), unread, read_one)
+    found.damaged, found.orphans = dict(sorted(found.damaged.items())), dict(sorted(found.orphans.items()))
+    found.records.sort(key=_order)
+    return found
+
+
+def _order(record: Record) -> tuple[int, float, int, str]:
+    """Sequence numbers are equal only for checkpoints that were copied in from elsewhere. Then the step decides."""
+    folder = record.folder or ""
+    return record.manifest.sequence, record.manifest.created, len(folder), folder
+
+
+def scan(root: Store, known: Iterable[Record] = ()) -> History:
+    """The root's history, for its writer."""
+    return read(root, root.list().folders, known)
 
 
 def survey(place: Store) -> History:
-    """The history of a root, or of one checkpoint's folder as if it were a root with just that."""
-    if manifest.NAME not in (listing := place.list()).files:
-        return _read(place, listing.folders, History())
-    try:
-        return History([Record(None, read_manifest(place))])
-    except CorruptError:
-        # A root may hold a manifest.json of the user's own.
-        if any(step_of(folder) is not None for folder in listing.folders):
-            return _read(place, listing.folders, History())
-        raise
+    """For a reader: the history of a root, or of one checkpoint's folder as if it were a root with just that."""
+    files, folders = place.list()
+    if manifest.NAME in files:
+        try:
+            return History([Record(None, read_manifest(place))])
+        except CorruptError:
+            # A root may hold a manifest.json of the user's own.
+            if not any(map(_FOLDER.fullmatch, folders)):
+                raise
+    found = read(place, folders)
+    orphans = set(found.orphans)
+    for pause in _PAUSES:
+        if orphans:
+            time.sleep(pause)
+            orphans = set(read(place, orphans).orphans)
+    # The only checkpoint may have been pruned, for a newer one, between the listing and the reading.
+    if orphans != set(found.orphans) or (found.uncommitted and not found.records):
+        found = scan(place)
+        found.orphans = {folder: why for folder, why in found.orphans.items() if folder in orphans}
+    return found
+
+
+def together(histories: Sequence[History]) -> History:
+    """One history for places that hold copies of one run. A step that was saved again may be in it twice."""
+    if len(histories) == 1:
+        return histories[0]
+    records = {record.key: record for found in reversed(histories) for record in found.records}.values()
+    folders = {record.folder for record in records}
+    return History(
+        sorted(records, key=_order),
+        {name: why for found in histories for name, why in found.damaged.items() if name not in folders},
+        orphans={name: why for found in histories for name, why in found.orphans.items() if name not in folders},
+    )
+
+
+def current(records: Sequence[Record]) -> list[Record]:
+    """Without those that a later save of the same step has replaced."""
+    last = {record.folder: record for record in records}
+    return [record for record in records if last[record.folder] is record]

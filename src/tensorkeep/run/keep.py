@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensorkeep.run.history import Record
+from tensorkeep.run.history import History, Key, Record
 
 
 def positive(value: Any, what: str) -> int:
@@ -79,15 +79,31 @@ def policies(keep: Keep) -> list[Policy] | None:
     return [item if isinstance(item, Policy) else Last(positive(item, "keep")) for item in items]
 
 
-def expired(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[str] = ()) -> list[Record]:
-    """What no policy keeps. The newest, the newest without NaN, and tagged checkpoints always stay.
-
-    The attempts in `rejected` are damaged, and must not take the place of a whole checkpoint.
-    """
+def lasting(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> Sequence[Record]:
+    """What stays whatever is saved later: tagged checkpoints and multiples, or all where there are no rules."""
     if rules is None:
-        return []
-    whole = [record for record in history if record.manifest.attempt not in rejected]
+        return history
+    multiples = [record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history)]
+    return [r for r in history if r.manifest.tag is not None] + [r for r in multiples if r.key not in rejected]
+
+
+def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> list[Record]:
+    """What stays until another outranks it: the last and the best, then the newest without NaN, and the newest.
+
+    Those in `rejected` are damaged, and must not take the place of a whole checkpoint.
+    """
+    whole = [record for record in history if record.key not in rejected]
     healthy = [record for record in whole if not record.manifest.nan]
-    kept = [*history[-1:], *healthy[-1:], *(record for rule in rules for record in rule.select(whole))]
-    folders = {record.folder for record in kept}
-    return [record for record in history if record.folder not in folders and record.manifest.tag is None]
+    selected = [record for rule in rules or () if not isinstance(rule, MultipleOf) for record in rule.select(whole)]
+    return [*selected, *healthy[-1:], *history[-1:]]
+
+
+def expired(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key] = ()) -> list[Record]:
+    """What no policy keeps. The newest, the newest without NaN, and tagged checkpoints always stay."""
+    kept = {record.folder for record in (*lasting(history, rules, rejected), *ranked(history, rules, rejected))}
+    return [record for record in history if record.folder not in kept]
+
+
+def leftovers(found: History, rules: Sequence[Policy] | None) -> list[str]:
+    """The folders without a manifest to sweep. A run that keeps everything keeps orphans: their data can be read."""
+    return [name for name in found.uncommitted if rules is not None or name not in found.orphans]

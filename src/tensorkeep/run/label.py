@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from tensorkeep.format.manifest import Label
 
 def as_step(step: Any) -> int:
     if isinstance(step, bool) or not hasattr(step, "__index__"):
-        raise TypeError(f"A step is a whole number, not {step!r}. A name goes in tag=.")
+        raise TypeError(f"A step is a whole number, not {reprlib.repr(step)}. A name goes in tag=.")
     if not 0 <= (number := operator.index(step)) < 2**63:
         raise ValueError(f"A step is a whole number from 0 to 2**63 - 1, not {number}")
     return number
@@ -20,9 +21,9 @@ def as_step(step: Any) -> int:
 
 def label(step: Any, tag: Any, metrics: Any) -> Label:
     if tag is not None and not (isinstance(tag, str) and tag):
-        raise ValueError(f'A tag is text, such as "warmup-end", not {tag!r}')
+        raise ValueError(f'A tag is text, such as "warmup-end", not {reprlib.repr(tag)}')
     if metrics is not None and not isinstance(metrics, Mapping):
-        raise TypeError(f'metrics is a dict such as {{"loss": 0.25}}, not {metrics!r}')
+        raise TypeError(f'metrics is a dict such as {{"loss": 0.25}}, not {reprlib.repr(metrics)}')
     checked = {_text(name): _number(name, value) for name, value in (metrics or {}).items()}
     return Label(None if step is None else as_step(step), tag and _text(tag), checked)
 

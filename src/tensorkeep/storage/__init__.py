@@ -1,8 +1,10 @@
 """Places that hold files, behind one small protocol."""
 
+import copy
 import importlib
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,11 @@ class Place:
     """Turns what a user typed into a store. A relative path counts from where the process is now."""
 
     def __init__(self, location: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(location, str | bytes | os.PathLike):
+            raise TypeError(
+                f"The place of a checkpoint is a path or a URL, not a value of type {type(location).__name__}. "
+                "Mind the order: tk.save(state, path), tk.restore(state, path), tk.Checkpointer(root, state)."
+            )
         self._options = dict(storage_options or {})
         self.spelling = os.fsdecode(location)
         if not self.spelling:
@@ -28,6 +35,12 @@ class Place:
             raise ValueError(f"The address starts with {scheme}:/ and not {scheme}://. Pass a str, not a Path.")
         self._base = Path.cwd()
         self.store = self.resolve(self.spelling)
+
+    def through(self, spelling: str, store: Store) -> "Place":
+        """A place at which `spelling` leads to `store`: another way to the same files, as replicas have."""
+        place = copy.copy(self)
+        place.spelling, place.store = spelling, store
+        return place
 
     def of_leader(self, spelling: str) -> Store:
         """The store for the leader's spelling: this very one, if that is how this rank spelled it too."""
@@ -51,6 +64,15 @@ class Place:
             f"There is no store for {scheme}:// addresses. Use a folder, or s3://, gs://, az:// or tk://. "
             "The address of an S3-compatible server goes in AWS_ENDPOINT_URL or storage_options."
         )
+
+
+def is_same(one: Store, other: Store) -> bool:
+    """Whether two spellings lead to one folder."""
+    if isinstance(one, LocalStore) and isinstance(other, LocalStore):
+        with suppress(OSError):
+            return one.path.samefile(other.path)
+        return os.path.realpath(one.path) == os.path.realpath(other.path)
+    return one.location == other.location
 
 
 def _file_path(address: str) -> Path:

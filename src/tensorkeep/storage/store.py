@@ -29,6 +29,9 @@ class Reader(Protocol):
         or of other memory that is read-only.
         """
 
+    def read_cached(self, offset: int, into: memoryview) -> bool:
+        """Fill `into`, which may be any memory, if the file is in this machine's memory anyway."""
+
     def close(self) -> None: ...
 
 
@@ -60,6 +63,10 @@ class Store(Protocol):
     def threads(self) -> int:
         """How many reads in flight keep the store busy."""
 
+    @property
+    def request(self) -> int:
+        """How many bytes one read should ask for: a power of two."""
+
     def child(self, name: str) -> "Store": ...
 
     def list(self) -> Listing:
@@ -81,6 +88,9 @@ class Store(Protocol):
         False where that cannot be done, for whatever reason: the caller then writes the file, under the
         same name if it likes.
         """
+
+    def adopt(self, name: str) -> None:
+        """Make durable a file that is there already: its writer may have been killed before it could."""
 
     def sync(self) -> None:
         """Make the folder's list of files durable."""

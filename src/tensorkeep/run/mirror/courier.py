@@ -9,9 +9,8 @@ from contextlib import suppress
 from tensorkeep import log
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder
-from tensorkeep.run.choose import Key, key
-from tensorkeep.run.history import Record
-from tensorkeep.run.mirror_root import MirrorRoot
+from tensorkeep.run.history import Key, Record
+from tensorkeep.run.mirror.root import MirrorRoot
 from tensorkeep.storage.store import Store
 
 # In seconds: the pauses between tries, and between two reports of one outage.
@@ -31,13 +30,13 @@ def _warn(message: str) -> None:
         log.warn(message)
 
 
-class Mirror:
+class Courier:
     """Has threads only while the mirror is owed something. `patience` bounds a wait in which nothing moves."""
 
     def __init__(self, source: Store, root: MirrorRoot, patience: float) -> None:
         self.root = root
-        # The checkpoint that is being copied. Its files must stay, even once it is pruned or replaced.
-        self.held: Record | None = None
+        # The attempt that is being copied. Its files must stay, even once it is pruned or replaced.
+        self.in_use: set[str] = set()
         self._source, self._patience = source, patience
         self._changed = threading.Condition()
         self._worker: threading.Thread | None = None
@@ -78,7 +77,7 @@ class Mirror:
         return self._worker is not None and self._worker.is_alive()
 
     def _owed(self) -> list[Record]:
-        return self.root.owed([record for record in self._offered if key(record) not in self._damaged])
+        return self.root.owed([record for record in self._offered if record.key not in self._damaged])
 
     def _work(self) -> None:
         pause, reported_at = _FIRST_PAUSE, -math.inf
@@ -103,15 +102,16 @@ class Mirror:
             if not owed:
                 # One that has only caught up must not keep out the run's next writer.
                 if self._saved is None:
-                    self.root.release()
+                    self.root.claim.release()
                 self._worker = None
                 self._changed.notify_all()
                 return None
             # The newest and the backlog take turns, so that neither starves when saves outpace the mirror.
             is_backlogs_turn = self._took_newest and self._last_tries is None
-            self.held = owed[0] if is_backlogs_turn else owed[-1]
-            self._took_newest = self.held is self._offered[-1]
-            return self.held
+            record = owed[0] if is_backlogs_turn else owed[-1]
+            self._took_newest = record is self._offered[-1]
+            self.in_use.add(record.manifest.attempt)
+            return record
 
     def _copy(self, record: Record) -> None:
         started, sent = time.perf_counter(), self.root.copier.sent
@@ -120,7 +120,7 @@ class Mirror:
         try:
             self.root.deliver(self._source, record, later, self._advance)
         except CorruptError as error:
-            self._damaged[key(record)] = str(error)
+            self._damaged[record.key] = str(error)
             _warn(f"{record.folder} is not copied to the mirror {self.root.location}: {error}.")
             return
         finally:
@@ -143,8 +143,8 @@ class Mirror:
     def _let_go(self, record: Record) -> None:
         """Delete the files that the root's writer has left for this copy's sake."""
         with self._changed:
-            self.held = None
-            if key(record) in map(key, self._offered):
+            self.in_use.clear()
+            if any(other.key == record.key for other in self._offered):
                 return
         store = record.store(self._source)
         # What stays is swept by the root's next writer.
@@ -192,7 +192,7 @@ class Mirror:
         """After `drain`: raise if this process has saved, and the mirror is left without what it is owed."""
         if self._saved is None:
             return
-        if why := self._damaged.get(key(self._saved)):
+        if why := self._damaged.get(self._saved.key):
             raise CorruptError(f"The mirror {self.root.location} lacks {self._saved.folder}: {why}.")
         if self._failure is None:
             return
@@ -219,7 +219,7 @@ class Mirror:
         if self.is_busy:
             with self._changed:
                 self._give_up("The wait for it was interrupted.")
-        self.root.release()
+        self.root.claim.release()
 
 
 def _text(error: Exception) -> str:

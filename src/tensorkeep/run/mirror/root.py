@@ -1,0 +1,136 @@
+"""A mirror as a root: what it has, what it is owed, and its one writer's copying and pruning."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from tensorkeep import log
+from tensorkeep.errors import CheckpointError, CorruptError, StorageError
+from tensorkeep.run import folder, history, keep
+from tensorkeep.run.claim import Claim
+from tensorkeep.run.copying import Copier
+from tensorkeep.run.history import History, Key, Record
+from tensorkeep.run.keep import Last, Policy
+from tensorkeep.run.stored import Advance
+from tensorkeep.storage import Place
+from tensorkeep.storage.store import Store
+
+# How long a run's first save waits to hear what the mirror has, in seconds.
+_FIRST_LOOK = 5.0
+
+
+def _keys(records: Iterable[Record]) -> set[Key]:
+    return {record.key for record in records}
+
+
+class MirrorRoot:
+    """Also the `Shelf` that a restore finds the mirror's checkpoints on."""
+
+    def __init__(self, place: Place, rules: Sequence[Policy] | None, reuse: bool) -> None:
+        self.location = place.store.location
+        self.claim, self.copier = Claim(place.store), Copier(reuse=reuse)
+        # As last seen; empty before that.
+        self.found = History()
+        self._place, self._store, self._rules = place, place.store, rules
+        self._surveyed: History | None = None
+        # Whether `found` can be gone by. After a failure, anything may have happened.
+        self._is_current = False
+        self._rejected: set[Key] = set()
+        # Where this run went on from. A later commit that is not among its checkpoints is another writer's.
+        self._base = 0
+        self._ours: set[Key] = set()
+
+    def survey(self) -> History:
+        self._surveyed = None
+        found = self._surveyed = self._list()
+        return found
+
+    def address(self, record: Record) -> str:
+        return self._place.spelling
+
+    def open(self, address: str, record: Record) -> Store:
+        return record.store(self._place.of_leader(address))
+
+    def _list(self) -> History:
+        with suppress(CorruptError):
+            found = history.survey(self._store)
+            if all(record.folder for record in found.records):
+                return found
+        raise StorageError(f"{self.location} has a manifest.json, so it is no root. Pass another folder as the mirror.")
+
+    def peek(self) -> History | None:
+        """What the mirror has, unless it is down or slow to say: training is waiting."""
+        answer: list[History] = []
+
+        def ask() -> None:
+            with suppress(CheckpointError):
+                answer.append(self._list())
+
+        thread = threading.Thread(target=ask, name="tensorkeep-mirror-look", daemon=True)
+        thread.start()
+        thread.join(_FIRST_LOOK)
+        self._surveyed = answer[0] if answer else None
+        return self._surveyed
+
+    def go_on_from(self, sequence: int) -> int:
+        """Take what `survey` or `peek` saw as this run's past. Returns the last sequence number of both roots."""
+        found, self._surveyed = self._surveyed, None
+        if found is not None:
+            self.found, self._is_current = found, True
+            self._rejected |= found.rejected
+        self._base = max([sequence, *(record.manifest.sequence for record in self.found.records)])
+        return self._base
+
+    def owed(self, local: Sequence[Record]) -> list[Record]:
+        """Which of the root's checkpoints the mirror lacks and may not skip, oldest first.
+
+        Those are the ones that would stay if `keep` had no `Last`: a count is made up by later saves.
+        """
+        self._ours |= _keys(local)
+        both = history.current(history.together([History(list(local)), self.found]).records)
+        rules = [rule for rule in self._rules or () if not isinstance(rule, Last)]
+        wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected)) - _keys(self.found.records)
+        return [record for record in local if record.key in wanted]
+
+    def deliver(self, root: Store, record: Record, later: Iterable[Record], advance: Advance) -> None:
+        """Copy one checkpoint, and prune. What has arrived of those to be copied `later` stays."""
+        assert record.folder is not None
+        self.claim.take()
+        spared = {record.folder, *(other.folder for other in later)}
+        found = self._look(again=record.folder)
+        self._is_current = False
+        if self._store.has_lock:
+            # Copies that were given up must not fill the disk that this one needs.
+            self._tidy([], set(keep.leftovers(found, self._rules)) - spared)
+        if found.records:
+            self.copier.learn(found.records[-1].store(self._store), found.records[-1].manifest)
+        self.copier.copy(record.store(root), record.manifest, record.store(self._store), advance, replace=True)
+        self._is_current = True
+        found = self._look(again=record.folder)
+        doomed = keep.expired(found.records, self._rules, self._rejected)
+        gone = _keys(doomed)
+        self.found = History([kept for kept in found.records if kept.key not in gone], found.damaged)
+        self._tidy(doomed, set(keep.leftovers(found, self._rules)) - spared)
+
+    def _look(self, again: str) -> History:
+        """The mirror as it is now. Of the manifests that are known, only the one in `again` is read."""
+        known = [record for record in self.found.records if record.folder != again]
+        found = history.scan(self._store, known) if self._is_current else self._list()
+        for record in found.records:
+            if record.manifest.sequence > self._base and record.key not in self._ours:
+                raise StorageError(
+                    f"{self.location} has {record.folder} from another writer or an earlier run. Stop any other "
+                    "writer, then call restore() to go on from the newest of both roots, or pass another mirror."
+                )
+        self.found, self._is_current = found, True
+        return found
+
+    def _tidy(self, doomed: Iterable[Record], leftovers: Iterable[str]) -> None:
+        try:
+            for record in doomed:
+                folder.delete(record.store(self._store))
+            for name in leftovers:
+                folder.sweep(self._store.child(name))
+        except CheckpointError as error:
+            self._is_current = False
+            log.logger.warning("Could not tidy the mirror, so it takes more space than it should: %s", error)

@@ -1,0 +1,124 @@
+"""A checkpoint's files as they are stored: which there are, whether one is intact, and sending one on. No torch."""
+
+import mmap
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import xxhash
+
+from tensorkeep.engine import audit
+from tensorkeep.engine.crew import Crew, run_all
+from tensorkeep.errors import CorruptError, NotFoundError
+from tensorkeep.format import index, manifest
+from tensorkeep.format.index import LARGEST_CHUNK, Index, Piece
+from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
+from tensorkeep.storage.store import PAGE, Reader, Store, Writer
+
+# Hears of bytes as they are dealt with, from several threads. What it raises stops the copy.
+Advance = Callable[[int], None]
+
+
+@dataclass
+class DataFile:
+    name: str
+    size: int
+    index: Index
+    number: int
+
+    @property
+    def is_large(self) -> bool:
+        """Smaller files go side by side, a thread each. Larger ones go in turn, with all threads."""
+        return self.size >= 32 << 20
+
+    def pieces(self) -> list[Piece]:
+        return list(self.index.pieces(self.number))
+
+    @cached_property
+    def content(self) -> bytes:
+        """Equal for files with equal bytes."""
+        return xxhash.xxh3_128_digest(b"".join(piece.checksum for piece in self.pieces()))
+
+    def is_intact(self, store: Store) -> bool:
+        with suppress(NotFoundError), closing(store.open(self.name)) as reader:
+            return audit.is_intact(reader, self.pieces(), store.threads if self.is_large else 1)
+        return False
+
+    def send(self, source: Store, destination: Store, advance: Advance) -> None:
+        """Copy the file, checking every byte on the way."""
+        where = f"{source.location}/{self.name}"
+        try:
+            with closing(source.open(self.name)) as reader:
+                if reader.size != self.size:
+                    raise CorruptError(f"{where} is damaged: it has {reader.size} of {self.size} bytes")
+                writer = destination.create(self.name, self.size)
+                try:
+                    self._stream(reader, writer, source.threads if self.is_large else 1, where, advance)
+                    writer.finish()
+                except BaseException:
+                    writer.abort()
+                    raise
+        except NotFoundError:
+            raise CorruptError(f"{where} is missing") from None
+
+    def _stream(self, reader: Reader, writer: Writer, threads: int, where: str, advance: Advance) -> None:
+        blocks, scratch = _blocks(self.pieces()), threading.local()
+        room = max((block[-1].stop - block[0].start for block in blocks), default=0) + 2 * PAGE
+
+        def send(block: list[Piece]) -> None:
+            if not hasattr(scratch, "view"):
+                scratch.view = memoryview(mmap.mmap(-1, room))
+            base = block[0].start
+            data = reader.read(base, block[-1].stop - base, scratch.view)
+            for start, stop, checksum in block:
+                if xxhash.xxh3_128_digest(data[start - base : stop - base]) != checksum:
+                    raise CorruptError(f"{where} is damaged: wrong checksum in {self._owner(start)}")
+            writer.write(base, data)
+            advance(len(data))
+
+        # A writer may hold a block back until the one before has come, so it has to hear of a failure.
+        crew = Crew(writer.abort)
+        shift = crew.start("copy", threads - 1, blocks, send)
+        shift.help()
+        shift.join()
+        if crew.error:
+            raise crew.error
+
+    def _owner(self, position: int) -> str:
+        """What the byte at `position` belongs to."""
+        for shard in self.index.shards:
+            bounds = shard.packing.bounds if shard.packing else [shard.start, shard.stop]
+            if shard.file == self.number and bounds[0] <= position < bounds[-1]:
+                return shard.name
+        return "its header"
+
+
+def files(store: Store, found: Manifest, ranks: Sequence[int]) -> tuple[dict[str, bytes], list[DataFile]]:
+    """What `ranks` have written: their indexes by name, and their data files."""
+    indexes: dict[str, bytes] = {}
+    data_files: dict[int, list[DataFile]] = {}
+
+    def fetch(rank: int) -> None:
+        name = manifest.index_name(found.attempt, rank)
+        try:
+            indexes[name] = store.get(name, METADATA_LIMIT)
+        except NotFoundError:
+            raise CorruptError(f"{store.location}/{name} is missing") from None
+        own = index.decode(indexes[name], found.indexes[rank], len(found.indexes), f"{store.location}/{name}")
+        names = own.names(found.attempt, rank)
+        data_files[rank] = [DataFile(name, own.files[number].size, own, number) for number, name in enumerate(names)]
+
+    run_all("copy", min(len(ranks), store.threads), ranks, fetch)
+    return indexes, [file for rank in ranks for file in data_files[rank]]
+
+
+def _blocks(pieces: list[Piece]) -> list[list[Piece]]:
+    """Pieces in runs of a few MiB, which begin on a page where they can: direct I/O needs that."""
+    blocks: list[list[Piece]] = []
+    for piece in pieces:
+        if not blocks or piece.start % LARGEST_CHUNK == 0 or piece.start - blocks[-1][0].start >= LARGEST_CHUNK:
+            blocks.append([])
+        blocks[-1].append(piece)
+    return blocks
