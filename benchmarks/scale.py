@@ -20,7 +20,7 @@ from tensorkeep.engine.plan import Planner
 from tensorkeep.format import boxes, index, manifest, values
 from tensorkeep.format.boxes import Mesh
 from tensorkeep.format.tree import Read
-from tensorkeep.state.capture import Leaf, Motion, Role
+from tensorkeep.state.leaves import Leaf, Motion, Role
 from tensorkeep.state.sharded import Split
 from tensorkeep.storage.local import LocalStore
 

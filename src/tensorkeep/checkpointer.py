@@ -19,11 +19,11 @@ from tensorkeep.pacing import Pacer
 from tensorkeep.reading import Restored
 from tensorkeep.run import schedule
 from tensorkeep.run.choose import Which
-from tensorkeep.run.copying import is_same
 from tensorkeep.run.keep import Keep, policies, positive
 from tensorkeep.run.label import as_step, label
-from tensorkeep.run.mirror import Mirror
-from tensorkeep.run.mirror_root import MirrorRoot
+from tensorkeep.run.mirror.courier import Courier
+from tensorkeep.run.mirror.root import MirrorRoot
+from tensorkeep.run.mirror.writer import MirroredWriter
 from tensorkeep.run.schedule import Every
 from tensorkeep.run.writer import RootWriter
 from tensorkeep.state import survey
@@ -31,7 +31,7 @@ from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.state.steps import Steps
-from tensorkeep.storage import Location, Place
+from tensorkeep.storage import Location, Place, is_same
 
 
 class Checkpointer:
@@ -76,8 +76,12 @@ class Checkpointer:
 
             self._replicas = Replicas(self._place, self._ranks, positive(replicas, "replicas"), reuse)
         store = self._replicas.root if self._replicas else self._place.store
-        self._mirror = Mirror(store, MirrorRoot(second, rules, reuse), self._ranks.timeout) if second else None
-        self._writer = RootWriter(store, rules, start_over, self._mirror)
+        self._mirror = Courier(store, MirrorRoot(second, rules, reuse), self._ranks.timeout) if second else None
+        self._writer = (
+            MirroredWriter(store, rules, start_over, self._mirror)
+            if self._mirror
+            else RootWriter(store, rules, start_over)
+        )
         saver = self._saver = Saver(self._ranks, options, Checkpoint)
         if self._replicas:
             self._replicas.end_with(self._writer)
@@ -200,8 +204,6 @@ class Checkpointer:
 
     def _release(self) -> None:
         self._is_closed = True
-        if self._mirror:
-            self._mirror.release()
         self._writer.release()
         if self._replicas:
             self._replicas.close()

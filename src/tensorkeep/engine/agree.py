@@ -11,7 +11,7 @@ from tensorkeep.engine.plan import Planner
 from tensorkeep.format import merge, values
 from tensorkeep.format.index import Catalog
 from tensorkeep.format.tree import Stored, Tree
-from tensorkeep.state.capture import Leaf
+from tensorkeep.state.leaves import Leaf
 
 Reply = TypeVar("Reply")
 

@@ -1,11 +1,14 @@
 """One save on one rank, once it is staged: its files and index, the commit, and the tidying after it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import msgspec
+from torch.optim import Optimizer
 
 from tensorkeep import log
 from tensorkeep.engine import agree
@@ -14,10 +17,9 @@ from tensorkeep.engine.meeting import Meeting
 from tensorkeep.engine.transfer import Transfer
 from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError
 from tensorkeep.format import index, manifest
-from tensorkeep.format.index import Catalog, Index, Tensor
+from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Label, Manifest, Seal
 from tensorkeep.state import fence
-from tensorkeep.state.capture import Snapshot
 from tensorkeep.storage.store import Store
 
 # A checkpoint's folder below the place, if it is not the place itself, and its attempt.
@@ -59,88 +61,110 @@ def complete(draft: Manifest, written: list[Written]) -> Manifest:
     )
 
 
-class Job:
-    """One save on one rank, from the call to the commit."""
+@dataclass(frozen=True)
+class Staged:
+    """One rank's part of a planned save."""
 
-    snapshot: Snapshot
-    draft: Manifest
-    catalog: Catalog
-    codecs: dict[str, str]
-    filing: Filing
-    own: list[Tensor]
+    # The leader's spelling of the place, and the checkpoint's own folder there.
+    place: str
     store: Store
-    check_shared: bool
-    on_commit: Callable[[], None]
-    blocked: float
+    draft: Manifest
+    # Still without files and shards.
+    index: Index
+    filing: Filing
+    transfer: Transfer
+    # The optimizers whose next `step()` must wait for the transfer.
+    fenced: list[Optimizer]
 
-    def __init__(self, meeting: Meeting, target: Target, started: float) -> None:
-        self.meeting, self.target, self.started = meeting, target, started
-        self.has_begun = False
-        self.transfer: Transfer | None = None
+
+class Job:
+    """One save on one rank, from the call to the commit. `end` undoes as much as has been begun."""
+
+    def __init__(self, meeting: Meeting, target: Target, shared: set[str]) -> None:
+        """`shared` has the places that all ranks are known to see, and gains this one."""
+        self.meeting, self._shared = meeting, shared
+        self._target: Target | None = target
+        self._has_begun = False
+        self._staged: Staged | None = None
         # The files to delete if the save fails.
-        self.names: list[str] = []
+        self._names: list[str] = []
 
-    def write(self) -> Manifest:
-        assert self.transfer is not None
-        meeting, snapshot, leads = self.meeting, self.snapshot, self.meeting.rank == 0
+    def begin(self, label: Label) -> tuple[str | None, Manifest, Earlier]:
+        """On the leader: the checkpoint's folder and draft, and the checkpoint before it."""
+        assert self._target is not None
+        self._has_begun = True
+        return *self._target.begin(label), self._target.previous()
+
+    def take_snapshot(self, staged: Staged) -> None:
+        """Training may go on after this."""
+        self._staged, self._names = staged, list(staged.transfer.names)
+        staged.transfer.copy_eager()
+        fence.hold(staged.fenced, staged.transfer)
+
+    def write(self, staged: Staged) -> Manifest:
+        meeting, attempt = self.meeting, staged.draft.attempt
         # Background work would take cores from the ranks of this node that are still inside `save`.
         meeting.let_others_catch_up()
-        files, shards = self.transfer.finish()
-        merged, per_rank = agree.merge_values(meeting, snapshot.values)
-        found = Index(files, shards, snapshot.values, self.own, snapshot.generators)
-        if leads:
-            found = msgspec.structs.replace(found, catalog=self.catalog, merged=merged, codecs=self.codecs)
-        data = index.encode(self.filing.conclude(found, self.store, self.draft.attempt, meeting.rank))
-        name = manifest.index_name(self.draft.attempt, meeting.rank)
-        self.names.append(name)
-        self.store.put(name, data)
-        self.store.sync()
+        files, shards = staged.transfer.finish()
+        merged, per_rank = agree.merge_values(meeting, staged.index.values)
+        found = msgspec.structs.replace(staged.index, files=files, shards=shards)
+        if meeting.rank == 0:
+            found = msgspec.structs.replace(found, merged=merged)
+        data = index.encode(staged.filing.conclude(found, staged.store, attempt, meeting.rank))
+        name = manifest.index_name(attempt, meeting.rank)
+        self._names.append(name)
+        staged.store.put(name, data)
+        staged.store.sync()
         # From here on the leader may commit, whatever this rank hears of it.
-        self.names = []
+        self._names = []
         size = len(data) + sum(file.size for file in files)
-        written = Written(manifest.seal(data), size, self.transfer.has_nan, per_rank)
-        return meeting.ask(written, self._commit, (Written, Manifest))
+        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank)
+        return meeting.ask(written, partial(self._commit, staged), (Written, Manifest))
 
-    def _commit(self, written: list[Written]) -> Manifest:
-        if self.check_shared:
-            self._check_shared()
-        finished = complete(self.draft, written)
-        self.target.commit(finished)
-        self.on_commit()
+    def _commit(self, staged: Staged, written: list[Written]) -> Manifest:
+        assert self._target is not None
+        if self.meeting.size > 1 and staged.place not in self._shared:
+            _check_shared(staged.store, staged.draft.attempt, self.meeting.members)
+            self._shared.add(staged.place)
+        finished = complete(staged.draft, written)
+        self._target.commit(finished)
         return finished
 
-    def _check_shared(self) -> None:
-        listed, unseen = set(self.store.list().files), []
-        for rank, member in enumerate(self.meeting.members):
-            if (name := manifest.index_name(self.draft.attempt, rank)) not in listed:
-                # A network file system's listing may lag behind its files.
-                try:
-                    self.store.open(name).close()
-                except NotFoundError:
-                    unseen.append(f"rank {member}")
-        if unseen:
-            raise StorageError(
-                f"The root of {self.store.location} is not shared: the files of {log.some(unseen)} cannot be seen "
-                "from rank 0. Save to a file system that all nodes mount."
-            )
-
     def end(self, error: BaseException | None) -> None:
-        if self.transfer:
+        # The target holds the lock, which a dropped Checkpointer must have let go by the time the save is done.
+        target, self._target = self._target if self._has_begun else None, None
+        if staged := self._staged:
             if error:
-                self.transfer.crew.fail(error)
-            self.transfer.close()
-            fence.lift(self.snapshot.fenced, self.transfer)
+                staged.transfer.crew.fail(error)
+            staged.transfer.close()
+            fence.lift(staged.fenced, staged.transfer)
         if error is None:
             # The checkpoint stands whatever happens now. Ranks wait so that they all see the pruned root.
-            if self.has_begun:
-                self.target.end()
+            if target:
+                target.end()
             with suppress(RankError):
                 self.meeting.ask(None, lambda _: None)
             self.meeting.leave()
             return
-        if self.names:
+        if staged and self._names:
             with suppress(CheckpointError):
-                self.store.delete(self.names)
+                staged.store.delete(self._names)
         self.meeting.leave(error)
-        if self.has_begun:
-            self.target.end()
+        if target:
+            target.end()
+
+
+def _check_shared(store: Store, attempt: str, members: Sequence[int]) -> None:
+    listed, unseen = set(store.list().files), []
+    for rank, member in enumerate(members):
+        if (name := manifest.index_name(attempt, rank)) not in listed:
+            # A network file system's listing may lag behind its files.
+            try:
+                store.open(name).close()
+            except NotFoundError:
+                unseen.append(f"rank {member}")
+    if unseen:
+        raise StorageError(
+            f"The root of {store.location} is not shared: the files of {log.some(unseen)} cannot be seen "
+            "from rank 0. Save to a file system that all nodes mount."
+        )

@@ -11,7 +11,7 @@ from tensorkeep.engine import lossy
 from tensorkeep.format import boxes, dtypes, header, index, manifest
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, Grid, Tensor
-from tensorkeep.state.capture import Leaf, Motion, Role
+from tensorkeep.state.leaves import Leaf, Motion, Role
 
 # A new file is begun past either. The safetensors library refuses a header of more than 100 MB.
 _FILE_SIZE = 1 << 31

@@ -23,6 +23,10 @@ _NUMPY = {torch.float32: "f4", torch.complex64: "f4", torch.float64: "f8", torch
 _move_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
 
 
 def move(target: int, source: int, length: int) -> None:
@@ -30,7 +34,13 @@ def move(target: int, source: int, length: int) -> None:
 
 
 def address(view: memoryview) -> int:
-    return int(np.frombuffer(view, np.uint8).ctypes.data)
+    return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
+
+
+def view_at(start: int, length: int) -> memoryview:
+    """The memory at an address, for as long as its owner keeps it."""
+    view: memoryview = _from_memory(start, length, _WRITABLE)
+    return view
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
@@ -42,7 +52,7 @@ def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
     """For reading only, and only while `view` lasts."""
     start = address(view)
     # Torch warns of memory that is read-only, and needs its elements aligned.
-    data = bytearray(view) if start % dtype.itemsize else (ctypes.c_char * len(view)).from_address(start)
+    data = bytearray(view) if start % dtype.itemsize else view_at(start, len(view))
     return torch.frombuffer(data, dtype=dtype)
 
 
@@ -89,7 +99,7 @@ def has_nan(data: memoryview, dtype: torch.dtype) -> bool:
 def fingerprint(tensor: torch.Tensor) -> int:
     """A checksum of all of the tensor's bytes. Never zero."""
     if is_flat(tensor) and tensor.nbytes:
-        return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())) | 1
+        return xxhash.xxh3_64_intdigest(view_at(tensor.data_ptr(), tensor.nbytes)) | 1
     checksum, step = xxhash.xxh3_64(), 1 << 24
     scratch = memoryview(bytearray(min(tensor.nbytes, step)))
     for start in range(0, tensor.nbytes, step):

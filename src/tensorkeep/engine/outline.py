@@ -13,7 +13,7 @@ from tensorkeep.engine import memory
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import dtypes
 from tensorkeep.format.boxes import Box, Mesh, Shape
-from tensorkeep.state.capture import Leaf, Role
+from tensorkeep.state.leaves import Leaf, Role
 from tensorkeep.state.sharded import Split
 
 NO_SAMPLE = 0

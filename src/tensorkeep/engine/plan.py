@@ -15,7 +15,7 @@ from tensorkeep.errors import RankError
 from tensorkeep.format import boxes, dtypes
 from tensorkeep.format.boxes import Box, Mesh
 from tensorkeep.format.index import Catalog, Grid, Tensor
-from tensorkeep.state.capture import Role
+from tensorkeep.state.leaves import Role
 
 # A replicated tensor is not cut into parts of less than this to even out the work.
 _SMALLEST_PART = 1 << 20

@@ -9,18 +9,20 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from tensorkeep import log
 from tensorkeep.engine import agree, collector, layout, lossy
 from tensorkeep.engine.arena import BLOCK, Arena
 from tensorkeep.engine.crew import cores
 from tensorkeep.engine.filing import Filing
-from tensorkeep.engine.job import Earlier, Job, Target
+from tensorkeep.engine.job import Earlier, Job, Staged, Target
 from tensorkeep.engine.meeting import Meeting
 from tensorkeep.engine.ranks import Ranks
 from tensorkeep.engine.transfer import Transfer
 from tensorkeep.errors import CheckpointError, RankError
+from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Label, Manifest
-from tensorkeep.state import fence
 from tensorkeep.state.capture import Overlap, capture
 from tensorkeep.storage import Place
 from tensorkeep.storage.store import Store
@@ -118,26 +120,28 @@ class Saver(Generic[Result]):
             )
         with self._calling:
             started = time.perf_counter()
-            return self._start(Job(self._ranks.meet("save"), target, started), state, place, label)
+            job = Job(self._ranks.meet("save"), target, self._shared)
+            return self._start(job, lambda: self._stage(job, state, place, label()), started)
 
-    def _start(self, job: Job, state: Mapping[Any, Any], place: Place, label: Callable[[], Label]) -> Pending[Result]:
+    def _start(self, job: Job, stage: Callable[[], Staged], started: float) -> Pending[Result]:
         future: Pending[Result] = Pending()
         future.set_running_or_notify_cancel()
         # Ctrl-C can come when the thread runs already. Whoever takes this ends the job.
         claim = threading.Lock()
 
-        def finish() -> None:
+        def finish(staged: Staged, blocked: float) -> None:
             if claim.acquire(blocking=False):
-                self._finish(job, future)
+                self._finish(job, staged, future, started, blocked)
 
         try:
             self.wait()
             with collector.paused():
-                self._stage(job, state, place, label())
-            job.blocked = time.perf_counter() - job.started
+                staged = stage()
+                job.take_snapshot(staged)
             self._in_flight = os.getpid(), future
+            blocked = time.perf_counter() - started
             # No daemon: a normal exit waits for it.
-            threading.Thread(target=finish, name="tensorkeep-save", daemon=False).start()
+            threading.Thread(target=finish, args=(staged, blocked), name="tensorkeep-save", daemon=False).start()
         except BaseException as error:
             if claim.acquire(blocking=False):
                 if self._in_flight == (os.getpid(), future):
@@ -146,61 +150,56 @@ class Saver(Generic[Result]):
             raise
         return future
 
-    def _stage(self, job: Job, state: Mapping[Any, Any], place: Place, label: Label) -> None:
-        meeting = job.meeting
-        job.snapshot = capture(state, self._options.overlap, self._options.rng)
+    def _stage(self, job: Job, state: Mapping[Any, Any], place: Place, label: Label) -> Staged:
+        meeting, filing = job.meeting, self._filing
+        snapshot = capture(state, self._options.overlap, self._options.rng)
 
         def begin(notes: list[Any]) -> _Opening:
             _check_same(notes, meeting)
-            job.has_begun = True
-            return place.spelling, *job.target.begin(label), job.target.previous(), dict(self._options.codecs or {})
+            return place.spelling, *job.begin(label), dict(self._options.codecs or {})
 
-        (spelling, folder, job.draft, earlier, wishes), job.catalog = self._agreement.plan(
-            meeting, job.snapshot.leaves, [label.step, label.tag], begin, _Opening
+        (spelling, folder, draft, earlier, wishes), catalog = self._agreement.plan(
+            meeting, snapshot.leaves, [label.step, label.tag], begin, _Opening
         )
-        job.check_shared = meeting.size > 1 and spelling not in self._shared
-        job.on_commit = lambda: self._shared.add(spelling)
         root = place.of_leader(spelling)
-        job.store = root.child(folder) if folder else root
-        filing = job.filing = self._filing
-        job.codecs = filing.codecs(wishes, job.catalog, job.snapshot.values)
-        parts, tensors, job.own = layout.share(job.snapshot.leaves, job.catalog, meeting.rank, job.codecs)
+        store = root.child(folder) if folder else root
+        codecs = filing.codecs(wishes, catalog, snapshot.values)
+        parts, tensors, own = layout.share(snapshot.leaves, catalog, meeting.rank, codecs)
         filing.arrange(parts, earlier and (root.child(earlier[0]) if earlier[0] else root, earlier[1]), meeting.rank)
-        job.names = filing.layout.names(job.draft.attempt, meeting.rank)
-        job.transfer = Transfer(filing.layout, tensors, self.arena, job.store, job.names, filing.reuse)
-        job.transfer.copy_eager()
-        if any(part.deferred for part in parts):
-            fence.hold(job.snapshot.fenced, job.transfer)
+        names = filing.layout.names(draft.attempt, meeting.rank)
+        transfer = Transfer(filing.layout, tensors, self.arena, store, names, filing.reuse)
+        index = Index([], [], snapshot.values, own, snapshot.generators)
+        if meeting.rank == 0:
+            index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
+        fenced = snapshot.fenced if any(part.deferred for part in parts) else []
+        return Staged(spelling, store, draft, index, filing, transfer, fenced)
 
-    def _finish(self, job: Job, future: Future[Result]) -> None:
+    def _finish(self, job: Job, staged: Staged, future: Future[Result], started: float, blocked: float) -> None:
+        location, transfer = staged.store.location, staged.transfer
         try:
-            committed = job.write()
-            durable = time.perf_counter() - job.started
+            committed = job.write(staged)
+            durable = time.perf_counter() - started
         except BaseException as error:
-            log.logger.error("Saving %s failed: %s", job.store.location, error)
+            log.logger.error("Saving %s failed: %s", location, error)
             try:
                 job.end(error)
             finally:
-                del job.target
                 future.set_exception(error)
             return
         try:
             job.end(None)
-            assert job.transfer is not None
-            self.cost = job.blocked + job.transfer.waited + (job.transfer.crew.cpu_time + time.thread_time()) / cores()
+            self.cost = blocked + transfer.waited + (transfer.crew.cpu_time + time.thread_time()) / cores()
             log.logger.info(
                 "Saved %s: %s, blocked %.1f ms, durable after %.2f s",
-                *(job.store.location, log.size_text(committed.size), job.blocked * 1e3, durable),
+                *(location, log.size_text(committed.size), blocked * 1e3, durable),
             )
             if committed.nan:
                 log.warn(
-                    f"{job.store.location} has NaN in its parameters. The newest checkpoint without NaN is "
-                    "kept, and is the one that restore() takes."
+                    f"{location} has NaN in its parameters. The newest checkpoint without NaN is kept, and is the "
+                    "one that restore() takes."
                 )
         finally:
-            # The target holds the lock, which a dropped Checkpointer must have let go by the time it is done.
-            del job.target
-            future.set_result(self._result(job.store, committed))
+            future.set_result(self._result(staged.store, committed))
 
 
 def _check_same(notes: list[Any], meeting: Meeting) -> None:

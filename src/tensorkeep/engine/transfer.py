@@ -34,13 +34,8 @@ class Transfer:
     ) -> None:
         # How long optimizers have waited at the fence.
         self.waited = 0.0
-        self._layout, self._tensors, self._arena, self._store, self._names = (
-            layout,
-            tensors,
-            arena,
-            store,
-            names,
-        )
+        self.names = names
+        self._layout, self._tensors, self._arena, self._store = layout, tensors, arena, store
         self._versions = {
             at: tensors[at]._version
             for at, part in enumerate(layout.parts)
@@ -144,7 +139,7 @@ class Transfer:
             return found
 
         def decide(file: int) -> None:
-            if self._reuse and self._reuse.try_file(file, checksums, self._store, self._names[file]):
+            if self._reuse and self._reuse.try_file(file, checksums, self._store, self.names[file]):
                 self._shared.add(file)
             with self._changed:
                 self._undecided.remove(file)
@@ -226,7 +221,7 @@ class Transfer:
     def _writer(self, file: int) -> Writer:
         with self._opening:
             if file not in self._writers:
-                writer = self._store.create(self._names[file], self._layout.sizes[file])
+                writer = self._store.create(self.names[file], self._layout.sizes[file])
                 if file in self._layout.packed:
                     writer = self._packers[file] = Packer(writer, self._layout, file)
                 self._writers[file] = writer

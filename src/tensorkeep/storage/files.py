@@ -3,19 +3,24 @@
 import ctypes
 import errno
 import io
+import mmap
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.storage.store import PAGE
 
 # Below this, the page cache is the quicker way.
 _DIRECT_FROM = 1 << 20
+# How many of a file's pages are looked for in the page cache.
+_PROBES = 16
 
 
 @contextmanager
@@ -26,8 +31,17 @@ def explained(action: str, path: Path) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
-        kind = NotFoundError if isinstance(error, FileNotFoundError) and action == "read" else StorageError
-        raise kind(error.errno, f"Cannot {action} {path}: {error.strerror or error}") from error
+        raise _explain(error, action, path) from error
+
+
+def _explain(error: OSError, action: str, path: Path) -> OSError:
+    kind = NotFoundError if isinstance(error, FileNotFoundError) and action == "read" else StorageError
+    return kind(error.errno, f"Cannot {action} {path}: {error.strerror or error}")
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def flush(descriptor: int) -> None:
@@ -57,14 +71,16 @@ class _File:
                 self._direct = os.open(self._path, flags | os.O_DIRECT)
                 self._use_direct = True
 
-    @contextmanager
-    def _unless_refused(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            self._use_direct = False
+    def _directly(self, call: Callable[[int, Any, int], int], data: object, offset: int) -> int:
+        """How many bytes `call` moved on the direct handle: none where there is no such way."""
+        if self._use_direct and self._direct is not None:
+            try:
+                return call(self._direct, data, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._use_direct = False
+        return 0
 
     def close(self) -> None:
         direct, self._direct = self._direct, None
@@ -90,14 +106,33 @@ class LocalReader(_File):
     def read(self, offset: int, length: int, scratch: memoryview) -> memoryview:
         length = max(min(length, self.size - offset), 0)
         skip, done = offset % PAGE, 0
-        with explained("read", self._path):
-            if self._use_direct and self._direct is not None:
-                with self._unless_refused():
-                    pages = scratch[: -(-(skip + length) // PAGE) * PAGE]
-                    done = max(os.preadv(self._direct, [pages], offset - skip) - skip, 0)
+        try:
+            if self._use_direct:
+                pages = scratch[: -(-(skip + length) // PAGE) * PAGE]
+                done = max(self._directly(os.preadv, [pages], offset - skip) - skip, 0)
             if done < length:
                 done += self.read_buffered(offset + done, scratch[skip + done : skip + length])
+        except OSError as error:
+            raise _explain(error, "read", self._path) from error
         return scratch[skip : skip + min(done, length)]
+
+    def read_cached(self, offset: int, into: memoryview) -> bool:
+        try:
+            return self._is_cached and os.preadv(self._file.fileno(), [into], offset) == len(into)
+        except OSError as error:
+            raise _explain(error, "read", self._path) from error
+
+    @cached_property
+    def _is_cached(self) -> bool:
+        # Of a file that the asker may not write, Linux says that all is there.
+        if sys.platform != "linux" or self.size < _DIRECT_FROM or not os.access(self._path, os.W_OK):
+            return False
+        with suppress(OSError, ValueError), mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE) as mapped:
+            base, state = ctypes.addressof(ctypes.c_char.from_buffer(mapped)), ctypes.c_ubyte()
+            step = len(mapped) // _PROBES // mmap.PAGESIZE * mmap.PAGESIZE
+            pages = (ctypes.c_void_p(base + probe * step) for probe in range(_PROBES))
+            return all(not _libc().mincore(page, 1, ctypes.byref(state)) and state.value & 1 for page in pages)
+        return False
 
     def read_buffered(self, offset: int, into: memoryview) -> int:
         done = 0
@@ -118,14 +153,13 @@ class LocalWriter(_File):
         if self._use_direct and sys.platform == "linux":
             # Lets direct writes run side by side. Not os.posix_fallocate, which writes every block on a
             # file system without the call. A failure shows again in the writes.
-            ctypes.CDLL(None).fallocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+            _libc().fallocate(self._file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
     def write(self, offset: int, block: memoryview) -> None:
         done = 0
         with self._in_use():
-            if self._use_direct and self._direct is not None and len(block) >= PAGE:
-                with self._unless_refused():
-                    done = os.pwrite(self._direct, block[: len(block) // PAGE * PAGE], offset)
+            if self._use_direct and len(block) >= PAGE:
+                done = self._directly(os.pwrite, block[: len(block) // PAGE * PAGE], offset)
             with self._seeking:
                 self._file.seek(offset + done)
                 while done < len(block):

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkeep.errors import CorruptError
+from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.storage import lock
 from tensorkeep.storage.files import LocalReader, LocalWriter, explained, flush
 from tensorkeep.storage.store import Listing, Store
@@ -20,6 +20,8 @@ class LocalStore:
     has_lock = True
     # Readers also hash and copy, so it takes twice the threads that the bare disk needs.
     threads = 8
+    # Small enough to stay in the processor's cache until it is verified and copied.
+    request = 1 << 21
 
     @property
     def location(self) -> str:
@@ -38,6 +40,9 @@ class LocalStore:
                 if any(p.is_symlink() and not p.exists() for p in (self.path, *self.path.parents)):
                     raise OSError(errno.ENOENT, "it is a link to a folder that is not there") from None
                 return listing
+            except NotADirectoryError:
+                self._refuse_file()
+                raise
             with entries:
                 for entry in entries:
                     (listing.folders if entry.is_dir() else listing.files).append(entry.name)
@@ -79,6 +84,10 @@ class LocalStore:
                 flush(file.fileno())
         return True
 
+    def adopt(self, name: str) -> None:
+        with explained("sync", self.path / name), open(self.path / name, "r+b") as file:
+            flush(file.fileno())
+
     def sync(self) -> None:
         if sys.platform == "win32":
             return
@@ -117,8 +126,15 @@ class LocalStore:
     def _make(self) -> None:
         """Create the folder, and its parents, so that they outlast a power cut."""
         if not os.path.isdir(self.path):
+            self._refuse_file()
             parent = LocalStore(self.path.parent)
             parent._make()
             with explained("create", self.path):
                 self.path.mkdir(exist_ok=True)
             parent.sync()
+
+    def _refuse_file(self) -> None:
+        if os.path.isfile(self.path):
+            raise StorageError(
+                errno.ENOTDIR, f"{self.path} is a file, and a checkpoint or a root is a folder. Pass another path."
+            )

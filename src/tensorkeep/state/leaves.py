@@ -1,0 +1,154 @@
+"""The tensors of a state as leaves: each checked, named, and listed once however many paths lead to it."""
+
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+import torch
+from torch import nn
+
+from tensorkeep.errors import UnsupportedError
+from tensorkeep.format import boxes, header, paths
+from tensorkeep.format.boxes import Shape
+from tensorkeep.format.paths import Keys
+from tensorkeep.format.tree import OnDemand
+from tensorkeep.format.values import Ref
+from tensorkeep.state import sharded
+from tensorkeep.state.sharded import Sharded, Shards, Split
+
+# Smaller tensors cost nothing to copy at once, and include counters that code changes outside `step()`.
+_DEFER_FROM = 1 << 16
+_PLAIN = frozenset({torch.Tensor, nn.Parameter})
+
+
+class Role(enum.IntEnum):
+    """How a tensor relates to those of the same name on other ranks."""
+
+    REPLICATED = 0
+    COMPARED = 1
+    PER_RANK = 2
+    SHARDED = 3
+
+
+class Motion(enum.IntEnum):
+    """A guess at whether a tensor changes between saves. It only decides which tensors go in one file."""
+
+    TRAINED = 0
+    FROZEN = 1
+    # A parameter that no optimizer is known to move.
+    IDLE = 2
+    # A buffer or a plain tensor.
+    OTHER = 3
+
+
+class Use(msgspec.Struct, frozen=True, gc=False):
+    """What a tensor is to training. `role` counts for one that is neither sharded nor marked as per rank."""
+
+    role: Role
+    motion: Motion
+    is_parameter: bool
+
+
+class Leaf(msgspec.Struct, gc=False):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    shards: Shards
+    role: Role
+    split: Split | None
+    is_parameter: bool
+    # It changes only in the `step()` of a fenced optimizer, so it can be copied after `save` has returned.
+    deferred: bool
+    motion: Motion
+
+
+class Leaves:
+    """`add` runs for every tensor while training waits, so it asks torch as little as it can."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Leaf] = {}
+        # The places that are marked with `PerRank`.
+        self.per_rank: list[Keys] = []
+        # By address, and by `tie_key` for further views there. The value is held so that neither is given out again.
+        self._seen: dict[Hashable, tuple[Leaf, Any]] = {}
+        # The last leaf's parent and its path, which the next leaf probably shares.
+        self._parent: tuple[Keys, str] = (), ""
+
+    def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
+        """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
+        is_whole = type(value) in _PLAIN or _is_whole(value, keys)
+        if type(value) is not Sharded and not _is_dense(value, keys):
+            return value
+        address = value.data_ptr() if is_whole else 0
+        identity: Hashable = address or -id(value)
+        if (seen := self._seen.get(identity)) and address and tie_key(seen[1]) != tie_key(value):
+            seen = self._seen.get(identity := tie_key(value))
+        if seen:
+            leaf = seen[0]
+            leaf.is_parameter |= use.is_parameter
+            leaf.deferred &= deferred
+            return Ref(leaf.name)
+        name = self._name(keys)
+        is_per_rank = self.per_rank and any(keys[: len(marked)] == marked for marked in self.per_rank)
+        if is_whole:
+            box = boxes.whole(tuple(value.shape))
+            role, split, shards, shape = Role.PER_RANK if is_per_rank else use.role, None, [(box, value)], box.size
+            size = value.nbytes if address else _size(shards, name)
+        elif is_per_rank:
+            raise UnsupportedError(f"{name} is sharded over ranks, so it cannot also be in a PerRank.")
+        else:
+            parts = value if isinstance(value, Sharded) else sharded.of_dtensor(value, name)
+            role, split, shards, shape = Role.SHARDED, parts.split, parts.shards, parts.shape
+            size = _size(shards, name)
+        if deferred := deferred and size >= _DEFER_FROM and (shards[0][1].is_cpu or shards[0][1].is_cuda):
+            # An alias holds on to the memory, should the owner be given other memory in the meantime.
+            shards = [(box, tensor.detach()) for box, tensor in shards]
+        leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion)
+        self.by_name[name], self._seen[identity] = leaf, (leaf, value)
+        return Ref(name)
+
+    def _name(self, keys: Keys) -> str:
+        """The path, made unique: the keys `1` and `"1"` have the same one."""
+        if keys[:-1] != self._parent[0]:
+            self._parent = keys[:-1], paths.join((*keys[:-1], ""))
+        name = self._parent[1] + paths.escape(keys[-1])
+        if not name.isascii():
+            name = name.encode(errors="backslashreplace").decode()
+        while name in self.by_name or name == header.RESERVED:
+            name += "\\+"
+        return name
+
+
+def _is_whole(value: Any, keys: Keys) -> bool:
+    """Whether a value of a special type is not sharded. Raises for the types that cannot be stored at all."""
+    if isinstance(value, Sharded) or sharded.is_dtensor(value):
+        return False
+    if nn.parameter.is_lazy(value):
+        raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            f"{paths.join(keys)} is a {type(value).__name__}, which keeps its data in a form of its own. "
+            "Convert it to a plain tensor."
+        )
+    return True
+
+
+def _is_dense(tensor: torch.Tensor, keys: Keys) -> bool:
+    if tensor.is_nested:
+        raise UnsupportedError(f"{paths.join(keys)} is a nested tensor. Store the list from unbind().")
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _size(shards: Shards, name: str) -> int:
+    for _, tensor in shards:
+        if not tensor.data_ptr() and tensor.nbytes and not isinstance(tensor, OnDemand):
+            raise UnsupportedError(f"{name} has no data: it is on the meta device, or its memory was freed.")
+    return sum(tensor.nbytes for _, tensor in shards)
+
+
+def tie_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for dense tensors that are the same elements of the same memory."""
+    if not (address := tensor.data_ptr()):
+        return id(tensor)
+    return address, tensor.get_device(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
