@@ -1,5 +1,6 @@
 """tensorkeep and its peers behind one protocol. Each keeps one checkpoint, and is used as its manual shows."""
 
+import importlib
 import shutil
 from contextlib import chdir, suppress
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import tensorkeep as tk
 from torture.harness.state import State
+
+# These are imported at first use, which would be once in every fork.
+for _late in ("tensorkeep.api", "tensorkeep.checkpointer", "tensorkeep.peers.replicas.team", "fsspec"):
+    importlib.import_module(_late)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Setup:
 
     def mirror(self, folder: Path) -> Path:
         return folder / "mirror"
+
+    def able(self, contenders: "list[Contender]") -> "list[Contender]":
+        return [contender for contender in contenders if contender.makes_copies or not self.copy]
 
 
 class Run(Protocol):
@@ -57,10 +65,6 @@ class Run(Protocol):
 
 
 Contender = type[Run]
-
-
-def able(contenders: list[Contender], setup: Setup) -> list[Contender]:
-    return [contender for contender in contenders if contender.makes_copies or not setup.copy]
 
 
 def _rank() -> int:

@@ -2,8 +2,10 @@
 
 import math
 import random
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -20,17 +22,22 @@ class Plan:
     # An existing folder on the disk under test.
     scratch: Path
 
-    def count(self, full: int) -> int:
+    def count(self, full: float) -> int:
         return math.ceil(full * self.scale)
 
     def random(self, *purpose: object) -> random.Random:
         """A generator of its own for each purpose, so that no trial depends on which others are run."""
         return random.Random(repr((self.seed, *purpose)))
 
-    def sample(self, items: Sequence[Item], *purpose: object) -> list[Item]:
-        """All of them at full scale, and otherwise a seeded share, in order."""
-        chosen = self.random(*purpose).sample(range(len(items)), min(self.count(len(items)), len(items)))
+    def sample(self, items: Sequence[Item], *purpose: object, share: float = 1) -> list[Item]:
+        """That `share` of them at full scale, and otherwise fewer, in order."""
+        chosen = self.random(*purpose).sample(range(len(items)), min(self.count(len(items) * share), len(items)))
         return [items[at] for at in sorted(chosen)]
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as name:
+            yield Path(name).resolve()
 
 
 class Outcome(Enum):
@@ -46,9 +53,17 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Trial:
+    """True if it went right, so that `first() and second()` is the first check that fails."""
+
     outcome: Outcome
     # What was done, exactly enough to do it again, and what was seen.
     story: str = ""
+
+    def __bool__(self) -> bool:
+        return self.outcome is Outcome.RIGHT
+
+    def after(self, cause: str) -> "Trial":
+        return self if self else Trial(self.outcome, f"{cause}: {self.story}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,7 @@ class Row:
     @classmethod
     def of(cls, fault: str, contender: str, trials: Iterable[Trial], note: str = "") -> "Row":
         trials = list(trials)
-        failures = tuple(trial for trial in trials if trial.outcome is not Outcome.RIGHT)
+        failures = tuple(trial for trial in trials if not trial)
         return cls(fault, contender, Counter(trial.outcome for trial in trials), failures, note)
 
     @property

@@ -22,8 +22,8 @@ Kind = IntEnum(
     "OPEN CREATE STAT READ WRITE TRUNCATE ALLOCATE WRITEBACK SYNC CLOSE MKDIR RENAME LINK UNLINK RMDIR MARK",
     start=0,
 )
-# After any other operation, the disk is as it was after the one before.
-CHANGES = frozenset(Kind) - {Kind.OPEN, Kind.STAT, Kind.READ, Kind.CLOSE, Kind.MARK}
+# After any other operation, the disk is as it was after the one before. Only a written file's `CLOSE` is seen.
+CHANGES = frozenset(Kind) - {Kind.OPEN, Kind.STAT, Kind.READ, Kind.MARK}
 
 
 def preload() -> None:
@@ -54,6 +54,9 @@ class Operation:
     path: Path
     target: Path
     data: bytes
+
+    def __str__(self) -> str:
+        return f"{self.kind.name.lower()} {'/'.join(self.path.parts[-2:])}"
 
 
 class _Control(ctypes.Structure):
