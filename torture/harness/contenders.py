@@ -85,7 +85,7 @@ def _by_step(root: Path, pattern: str) -> list[Path]:
 
 
 class Tensorkeep:
-    """A `Checkpointer` with `keep=1`, whose future is waited for. Over one path, `tk.save` and `tk.restore`."""
+    """A `Checkpointer` with `keep=1`, with `wait()` after each save. Over one path, `tk.save` and `tk.restore`."""
 
     name = "tensorkeep"
     makes_copies = shares_errors = True
@@ -105,7 +105,8 @@ class Tensorkeep:
         if self._setup.replaces == "path":
             tk.save(self._entries, self._root)
         else:
-            self.checkpointer.save(_number(self._setup, step)).result()
+            self.checkpointer.save(_number(self._setup, step))
+            self.checkpointer.wait()
 
     def restore(self) -> bool:
         if self._setup.replaces != "path":

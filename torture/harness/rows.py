@@ -49,6 +49,8 @@ class Outcome(Enum):
     STUCK = "next save fails"
     LEAK = "leak"
     HANG = "hang"
+    UNNOTICED = "unnoticed"
+    SLOW = "slow"
 
 
 @dataclass(frozen=True)
