@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from tensorkeep import log
 from tensorkeep.errors import CheckpointError
+from tensorkeep.format import manifest
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Keep, policies, positive
@@ -172,7 +173,9 @@ def _link_newest(root: Store) -> None:
         draft = root.path / f"{_LINK}.new"
         try:
             draft.unlink(missing_ok=True)
-            draft.symlink_to(history.scan(root).records[-1].folder or "", target_is_directory=True)
+            # The save has just taken the next step, so no manifest has to be read.
+            saved = (path.parent.name for path in root.path.glob(f"*/{manifest.NAME}"))
+            draft.symlink_to(history.folder_name(history.step_after(saved) - 1), target_is_directory=True)
             draft.replace(root.path / _LINK)
             root.sync()
         except OSError as error:

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections.abc import Callable
 
 from tensorkeep.storage.store import Store
 
@@ -12,20 +11,27 @@ class Claim:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._held: tuple[int, Callable[[], object]] | None = None
+        # By process.
+        self._releases: dict[int, weakref.finalize[[], Claim]] = {}
 
     @property
     def is_held(self) -> bool:
-        return self._held is not None and self._held[0] == os.getpid()
+        release = self._releases.get(os.getpid())
+        return release is not None and release.alive
 
     def take(self) -> None:
-        if not self.is_held:
-            release = weakref.finalize(self, self._store.lock())
-            self._held = os.getpid(), release
+        if self.is_held:
+            return
+        unlock = self._store.lock()
+        try:
+            release = self._releases[os.getpid()] = weakref.finalize(self, unlock)
             # The exit waits for a save in flight, which needs the lock.
             release.atexit = False
+        except BaseException:
+            self.release()
+            unlock()
+            raise
 
     def release(self) -> None:
-        held, self._held = self._held, None
-        if held:
-            held[1]()
+        if release := self._releases.get(os.getpid()):
+            release()

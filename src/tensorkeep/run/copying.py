@@ -14,7 +14,6 @@ from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import folder, stored
 from tensorkeep.run.stored import Advance, DataFile
-from tensorkeep.storage import is_same  # noqa
 from tensorkeep.storage.files import explained, flush
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 from tensorkeep.run.history import History, Key, Record
@@ -83,7 +84,7 @@ def lasting(history: Sequence[Record], rules: Sequence[Policy] | None, rejected:
     """What stays whatever is saved later: tagged checkpoints and multiples, or all where there are no rules."""
     if rules is None:
         return history
-    multiples = [record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history)]
+    multiples = (record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history))
     return [r for r in history if r.manifest.tag is not None] + [r for r in multiples if r.key not in rejected]
 
 
@@ -92,10 +93,10 @@ def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: 
 
     Those in `rejected` are damaged, and must not take the place of a whole checkpoint.
     """
-    whole = [record for record in history if record.key not in rejected]
-    healthy = [record for record in whole if not record.manifest.nan]
+    whole = [record for record in history if record.key not in rejected] if rejected else history
+    healthy = islice((record for record in reversed(whole) if not record.manifest.nan), 1)
     selected = [record for rule in rules or () if not isinstance(rule, MultipleOf) for record in rule.select(whole)]
-    return [*selected, *healthy[-1:], *history[-1:]]
+    return list({record.folder: record for record in (*selected, *healthy, *history[-1:])}.values())
 
 
 def expired(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key] = ()) -> list[Record]:

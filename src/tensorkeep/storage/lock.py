@@ -3,10 +3,15 @@
 import errno
 import os
 import sys
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from tensorkeep.errors import StorageError
+
+if sys.platform != "win32":
+    import fcntl
 
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF, errno.EINVAL)
 _held: dict[object, int] = {}
@@ -16,29 +21,43 @@ def acquire(folder: Path) -> Callable[[], None]:
     """Lock `folder` where the system can. Elsewhere a second writer is found by its commits."""
     if sys.platform == "win32":
         return lambda: None
-    import fcntl
-
     token = object()
-    _held[token] = os.open(folder, os.O_RDONLY)
 
     def release() -> None:
-        if (descriptor := _held.pop(token, None)) is not None:
-            # A child that was forked a moment ago may not have closed its copy yet.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+        _release(token)
 
+    # Ctrl-C may come before the caller has put `release` anywhere.
+    weakref.finalize(release, _release, token).atexit = False
     try:
-        fcntl.flock(_held[token], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _held[token] = os.open(folder, os.O_RDONLY)
+        _lock(_held[token], folder)
+    except BaseException:
+        release()
+        raise
+    return release
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StorageError(
+            f"{folder} is locked by another writer. Stop that process or close its Checkpointer, "
+            "or save somewhere else."
+        ) from None
     except OSError as error:
-        os.close(_held.pop(token))
-        if isinstance(error, BlockingIOError):
-            raise StorageError(
-                f"{folder} is locked by another writer. Stop that process or close its Checkpointer, "
-                "or save somewhere else."
-            ) from None
         if error.errno not in _NO_LOCKS_HERE:
             raise
-    return release
+
+
+def _release(token: object) -> None:
+    if token in _held:
+        try:
+            # A child that was forked a moment ago may not have closed its copy yet.
+            with suppress(OSError):
+                fcntl.flock(_held[token], fcntl.LOCK_UN)
+        finally:
+            os.close(_held.pop(token))
 
 
 def _drop_in_child() -> None:
