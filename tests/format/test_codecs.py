@@ -122,3 +122,22 @@ def test_parts_that_do_not_fit_are_damage(codec):
 def test_an_unknown_codec_is_refused_with_the_choices():
     with pytest.raises(ValueError, match="quantile_8bit"):
         encode(torch.arange(3), "fp16")
+
+
+SPREADS = {
+    "normal": lambda values: values,
+    "over many magnitudes": lambda values: (values * 4).exp(),
+    "wider than float32 can subtract": lambda values: values.clamp(-1, 1) * 3.4e38,
+    "narrower than float32 can divide by": lambda values: values * 1e-43,
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_buckets_are_intervals_however_the_values_are_spread(spread):
+    tensor = SPREADS[spread](normal(20_000))
+    parts, order = encode(tensor, "quantile_8bit"), tensor[tensor != 0].argsort()
+    codes = parts["codes"][tensor != 0][order].long()
+    assert set(codes.diff().tolist()) == {0, 1}
+    for code in codes.unique():
+        members = tensor[parts["codes"] == code]
+        assert members.min() <= parts["codebook"][code] <= members.max()

@@ -1,12 +1,25 @@
 """Box arithmetic: which part of a global tensor a shard is, and which ranks hold which part."""
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 Shape = tuple[int, ...]
+
+
+def is_shape(shape: Sequence[int]) -> bool:
+    """Whether torch can count the elements and strides of such a tensor, even an empty one, in its 64 bits."""
+    counts = itertools.accumulate(shape, operator.mul)
+    strides = itertools.accumulate((max(length, 1) for length in shape[:0:-1]), operator.mul)
+    return (
+        all(0 <= length < 2**63 for length in shape)
+        and all(n < 2**64 for n in counts)
+        and all(n < 2**63 for n in strides)
+    )
 
 
 class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):

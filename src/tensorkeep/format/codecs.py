@@ -5,7 +5,7 @@ NaN and infinities come back where they were.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 _LOSSY_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BUCKETS = 256
 _LLOYD_STEPS = 10
+_CELLS = 1 << 14
 # Elements worked on at a time, so that temporaries stay in the cache.
 _BLOCK = 1 << 16
 # Sums of squares of larger values overflow float64.
@@ -54,9 +55,32 @@ def nbytes(parts: Layout) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts.values())
 
 
+def payload_of(parts: Parts) -> list[memoryview]:
+    """The bytes of contiguous CPU parts, to be laid end to end. They share the parts' memory."""
+    # A single element counts as contiguous with any stride, but can be viewed as bytes only with stride 1.
+    flat = (part.as_strided((part.numel(),), (1,)) for part in parts.values() if part.numel())
+    return [part.view(torch.uint8).numpy().data.toreadonly() for part in flat]
+
+
+def parts_of(payload: memoryview, wanted: Layout) -> Parts:
+    """The parts that lie end to end at the start of `payload`, in memory of their own."""
+    parts = {}
+    for name, (shape, dtype) in wanted.items():
+        part = parts[name] = torch.empty(shape, dtype=dtype, device="cpu")
+        if part.nbytes:
+            part.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(payload, np.uint8, part.nbytes)
+        payload = payload[part.nbytes :]
+    return parts
+
+
 def is_lossy(codec: str, shape: Sequence[int], dtype: torch.dtype) -> bool:
     """False for what passes untouched: integers, bools, complex, and whatever would not get smaller."""
     return layout(codec, shape, dtype) != {"values": (tuple(shape), dtype)}
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with its elements in this process's memory, row by row, as they are stored."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def encode(tensor: torch.Tensor, codec: str, where: str = "The tensor") -> Parts:
@@ -65,7 +89,7 @@ def encode(tensor: torch.Tensor, codec: str, where: str = "The tensor") -> Parts
     A tensor that passes untouched may share memory with its one part. Raises `UnsupportedError`, which
     starts with `where`, if a finite value would overflow or most of the nonzero values would be lost.
     """
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    tensor = dense(tensor)
     parts = approximate(tensor, codec, where)
     if is_lossy(codec, tensor.shape, tensor.dtype):
         check_lost(*count_lost(tensor, decode(codec, parts, tensor.dtype)), codec, where)
@@ -189,17 +213,40 @@ def _quantise(tensor: torch.Tensor) -> Parts:
     ordered = flat[np.isfinite(flat) & ~masks[0.0]]
     ordered.sort()
     firsts, means = _buckets(ordered.astype(np.float64, copy=False), _BUCKETS - len(exact))
-    edges = firsts[1:].astype(flat.dtype)
+    search = _searcher(firsts[1:].astype(flat.dtype))
     codes = torch.empty(tensor.shape, dtype=torch.uint8, device="cpu")
     flat_codes = codes.numpy().reshape(-1)
     for start in range(0, flat.size, _BLOCK):
-        flat_codes[start : start + _BLOCK] = edges.searchsorted(flat[start : start + _BLOCK], "right")
+        flat_codes[start : start + _BLOCK] = search(flat[start : start + _BLOCK])
     codebook = np.zeros(_BUCKETS)
     codebook[: len(means)] = means
     for code, (value, mask) in enumerate(exact.items(), len(means)):
         codebook[code] = value
         flat_codes[mask] = code
     return {"codebook": torch.from_numpy(codebook).to(tensor.dtype), "codes": codes}
+
+
+def _searcher(edges: NDArray[Any]) -> Callable[[NDArray[Any]], NDArray[np.uint8]]:
+    """`edges.searchsorted(values, "right")` by a table of equal cells. Only a cell with an edge needs a search."""
+    low, high = edges[[0, -1]] if len(edges) else (0, 0)
+
+    def cells(values: NDArray[Any]) -> NDArray[np.intp]:
+        # Whatever rounds or overflows, a greater value never gets a lesser cell.
+        with np.errstate(all="ignore"):
+            scaled = (values - low) * np.divide(_CELLS, high - low, dtype=values.dtype)
+        cell: NDArray[np.intp] = np.fmin(np.fmax(scaled, -1), _CELLS + 1).astype(np.intp) + 1
+        return cell
+
+    counts = np.bincount(cells(edges), minlength=_CELLS + 3)
+    table = np.where(counts, -1, counts.cumsum()).astype(np.int16)
+
+    def search(values: NDArray[Any]) -> NDArray[np.uint8]:
+        found = table.take(cells(values))
+        unsure = np.flatnonzero(found < 0)
+        found[unsure] = edges.searchsorted(values[unsure], "right")
+        return found.astype(np.uint8)
+
+    return search
 
 
 def _buckets(ordered: NDArray[Any], most: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
+from tensorkeep.errors import require_extra
 from tensorkeep.wire.expiration import HeapEntry, ValueWithExpiration
 
 Stub = TypeVar("Stub")
@@ -104,10 +105,9 @@ class ChannelCache:
 
 
 def _connect(target: str, aio: bool, options: tuple[tuple[str, Any], ...], credentials: Any) -> Any:
-    try:
-        import grpc
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("Channels need grpcio: pip install '.[peers]' in a clone") from error
+    require_extra("peers", "A channel")
+    import grpc
+
     api = grpc.aio if aio else grpc
     if credentials is None:
         return api.insecure_channel(target, options)

@@ -2,17 +2,15 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 import xxhash
 
 from tensorkeep.errors import CorruptError, UnsupportedError
-from tensorkeep.format import codecs, dtypes
+from tensorkeep.format import boxes, codecs, dtypes
 
 
 class CompressionType(enum.IntEnum):
@@ -58,7 +56,7 @@ class TensorMessage:
         """The message that `to_bytes` made. Its buffer is a view of `data`."""
         try:
             return TensorMessage(*_DECODER.decode(data))
-        except msgspec.DecodeError as error:
+        except ValueError as error:
             raise DamagedMessageError(str(error)) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,8 +89,8 @@ def serialize_torch_tensor(
             "Only a plain dense tensor with data can be a message. Send to_dense(), dequantize() or "
             "to_local() of this one."
         )
-    parts = codecs.encode(tensor, CODEC_OF[compression]).values() if compression else [tensor]
-    views = [_bytes_of(part) for part in parts]
+    parts = codecs.encode(tensor, CODEC_OF[compression]) if compression else {"values": codecs.dense(tensor)}
+    views = codecs.payload_of(parts) or [memoryview(b"")]
     buffer = views[0] if allow_inplace and len(views) == 1 else b"".join(views)
     message = TensorMessage(buffer, tuple(tensor.shape), dtypes.NAMES[tensor.dtype], compression, b"")
     message.checksum = _checksum(message)
@@ -101,12 +99,7 @@ def serialize_torch_tensor(
 
 def deserialize_torch_tensor(serialized_tensor: TensorMessage) -> torch.Tensor:
     """A new CPU tensor. Raises a `RuntimeError` if the message is incomplete, damaged or out of order."""
-    payload, parts = verified_payload(serialized_tensor), {}
-    for name, (shape, dtype) in _layout(serialized_tensor).items():
-        part = parts[name] = torch.empty(shape, dtype=dtype, device="cpu")
-        if part.nbytes:
-            part.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(payload, np.uint8, part.nbytes)
-        payload = payload[part.nbytes :]
+    parts = codecs.parts_of(verified_payload(serialized_tensor), _layout(serialized_tensor))
     if not serialized_tensor.compression:
         return parts["values"]
     return codecs.decode(CODEC_OF[serialized_tensor.compression], parts, dtypes.named(serialized_tensor.dtype))
@@ -154,17 +147,9 @@ def combine_from_streaming(stream: Iterable[TensorMessage]) -> TensorMessage:
     return dataclasses.replace(first, buffer=buffer, offset=offset)
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    if not tensor.numel():
-        return memoryview(b"")
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # A single element counts as contiguous with any stride, but can be viewed as bytes only with stride 1.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data.toreadonly()
-
-
 def _layout(message: TensorMessage) -> codecs.Layout:
     size = tuple(message.size)
-    if min(size, default=0) < 0 or len(size) > 64 or math.prod(filter(None, size)) >= 2**63:
+    if len(size) > 64 or not boxes.is_shape(size):
         raise DamagedMessageError("its shape is not that of any tensor")
     try:
         dtype, compression = dtypes.named(message.dtype), CompressionType(message.compression)
