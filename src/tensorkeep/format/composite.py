@@ -3,12 +3,15 @@
 import random
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
+import msgspec
 import numpy as np
 import torch
 
 from tensorkeep.errors import CorruptError
+from tensorkeep.format import dtypes
+from tensorkeep.format.boxes import Shape
 
 _SPARSE_PARTS = {
     "sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -80,11 +83,76 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def numpy_dtype(description: Any) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
-    if dtype.hasobject:
-        raise ValueError("an array of Python objects")
-    return dtype
+numpy_dtype = dtypes.from_numpy
+
+
+class _Shaped(TypedDict):
+    shape: Shape
+
+
+class _Coordinates(_Shaped):
+    coalesced: bool
+
+
+class _Quantized(_Shaped, total=False):
+    scale: float
+    zero_point: int
+    axis: int
+
+
+class _TorchState(TypedDict):
+    device: torch.device
+    state: bytes
+
+
+class _PythonState(TypedDict):
+    state: tuple[int, tuple[int, ...], float | None]
+
+
+class _Words(TypedDict, total=False):
+    # NumPy reads memory at `pos` and at `buffer_pos`, and checks neither.
+    pos: Annotated[int, msgspec.Meta(ge=0, le=624)]
+    key: list[int]
+    counter: list[int]
+    state: int | list[int]
+
+
+class _Bits(TypedDict):
+    bit_generator: str
+    state: _Words
+    buffer: NotRequired[list[int]]
+    buffer_pos: NotRequired[Annotated[int, msgspec.Meta(ge=0, le=4)]]
+
+
+class _NumPyState(TypedDict):
+    state: _Bits
+
+
+# By kind: what describes it, and the parts that it always has.
+_FORMS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "array": (_Shaped, ("bytes",)),
+    "sparse_coo": (_Coordinates, ("indices", "values")),
+    **{kind: (_Shaped, parts) for kind, parts in _SPARSE_PARTS.items()},
+    "quantized": (_Quantized, ("values",)),
+    "torch.Generator": (_TorchState, ()),
+    "random.Random": (_PythonState, ()),
+    "numpy.Generator": (_NumPyState, ()),
+    "numpy.RandomState": (_NumPyState, ()),
+}
+
+
+def checked(composite: Composite) -> Composite:
+    """A composite that was read, once it is seen to have the form of its kind.
+
+    Torch and NumPy take a number for a length, and a range for a list, and allocate accordingly.
+    """
+    form, parts = _FORMS[composite.kind]
+    msgspec.convert(composite.about, form, builtin_types=(bytes,))
+    if not composite.parts.keys() >= set(parts):
+        raise ValueError(f"a {composite.kind} lacks a part")
+    if composite.kind == "array":
+        dtypes.from_numpy(composite.about["dtype"])
+    return composite
 
 
 def assemble(composite: Composite) -> Any:
@@ -97,7 +165,7 @@ def assemble(composite: Composite) -> Any:
 
 def _assemble(kind: str, about: dict[str, Any], parts: dict[str, torch.Tensor]) -> Any:
     if kind == "array":
-        return parts["bytes"].cpu().numpy().view(numpy_dtype(about["dtype"])).reshape(about["shape"])
+        return parts["bytes"].cpu().numpy().view(dtypes.from_numpy(about["dtype"])).reshape(about["shape"])
     if kind == "sparse_coo":
         return torch.sparse_coo_tensor(
             parts["indices"],
@@ -137,7 +205,5 @@ def _generator(kind: str, about: dict[str, Any]) -> Any:
         legacy = np.random.RandomState(bits)
         legacy.set_state(state)
         return legacy
-    if kind != "numpy.Generator":
-        raise ValueError("no such kind of value")
     bits.state = state
     return np.random.Generator(bits)

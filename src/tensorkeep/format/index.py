@@ -157,12 +157,21 @@ def decode(data: bytes, expected: Seal, ranks: int, where: str) -> Index:
             cut = len(data) != expected.size
             raise ValueError(f"it has {len(data)} of {expected.size} bytes" if cut else "wrong checksum")
         index = msgspec.msgpack.decode(data, type=Index)
+        _check_shapes(index)
         _check_shards(index)
         if index.catalog:
             _check_catalog(index.catalog, ranks)
     except (ValueError, RecursionError) as error:
         raise CorruptError(f"{where} is damaged: {error}") from None
     return index
+
+
+def _check_shapes(index: Index) -> None:
+    """First, since the product of a long list of large numbers takes long."""
+    catalog = index.catalog or Catalog([], [])
+    shapes = {part.shape for part in (*catalog.tensors, *catalog.meshes, *index.own)}
+    if not all(map(boxes.is_shape, shapes | {shard.box.size for shard in index.shards})):
+        raise ValueError("a shape is not that of any tensor")
 
 
 def _check_shards(index: Index) -> None:

@@ -109,8 +109,10 @@ def decode(data: bytes, where: str) -> Manifest:
         manifest = msgspec.json.decode(data, type=Manifest)
         if not manifest.indexes:
             raise ValueError("it lists no index")
+        # JSON's whole numbers have no limit. Those of MessagePack, in which ranks pass a manifest on, have 64 bits.
+        msgspec.msgpack.encode(manifest)
         return manifest
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise CorruptError(f"{where} is damaged: {error}") from None
 
 

@@ -9,8 +9,16 @@ _PART = re.compile(r"((?:\\.|[^/\\]|\\$)*)(?:/|$)", re.DOTALL)
 _ESCAPED = re.compile(r"\\([/\\])")
 
 
+def text(key: Hashable) -> str:
+    try:
+        return str(key)
+    except ValueError:
+        # Python refuses to print an int of thousands of digits.
+        return f"<long {type(key).__name__}>"
+
+
 def escape(key: Hashable) -> str:
-    return str(key).replace("\\", "\\\\").replace("/", "\\/")
+    return text(key).replace("\\", "\\\\").replace("/", "\\/")
 
 
 def join(keys: Iterable[Hashable]) -> str:
@@ -29,7 +37,7 @@ def split(path: str) -> list[str]:
 
 def dotted(keys: Iterable[Hashable]) -> str:
     """The name of the parameter at `keys` inside an optimizer's state."""
-    return ".".join(map(str, keys))
+    return ".".join(map(text, keys))
 
 
 def covers(above: str, path: str) -> bool:

@@ -1,10 +1,10 @@
 """The values without children that MessagePack has no type for, each as a tag and a few fields."""
 
 import datetime as dt
+import errno
 import pathlib
 import zoneinfo
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ _PATHS: dict[str, Any] = {
     "PurePosixPath": pathlib.PurePosixPath,
     "PureWindowsPath": pathlib.PureWindowsPath,
 }
+# Of NumPy's dtypes, those that their `str` describes in full.
+_PLAIN_KINDS = "biufcmMSU"
 
 
 def _bytes(text: str) -> bytes:
@@ -38,16 +40,35 @@ def _from_clock(kind: Any) -> Callable[[str, str | None, int], Any]:
     def read(text: str, zone: str | None, fold: int) -> Any:
         value = kind.fromisoformat(text).replace(fold=fold)
         # A machine that lacks the zone still has the offset, and so the same moment.
-        with suppress(zoneinfo.ZoneInfoNotFoundError):
-            value = value.replace(tzinfo=zoneinfo.ZoneInfo(zone)) if zone else value
-        return value
+        return value.replace(tzinfo=found) if zone and (found := _zone(zone)) else value
 
     return read
 
 
+def _zone(name: str) -> zoneinfo.ZoneInfo | None:
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except zoneinfo.ZoneInfoNotFoundError:
+        return None
+    except OSError as error:
+        # The name is taken for a file's. Other failures, such as too many open files, say nothing about it.
+        if error.errno in (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG):
+            return None
+        raise
+
+
 def _from_numpy(code: str, data: bytes) -> Any:
-    dtype = np.dtype(code)
+    dtype = dtypes.from_numpy(str(code))
+    if dtype.kind == "U":
+        # NumPy would make a str of any four bytes.
+        data.decode("utf-32-be" if code.startswith(">") else "utf-32-le", "surrogatepass")
     return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
+
+
+def _numpy_dtype(code: str) -> np.dtype[Any]:
+    if (dtype := dtypes.from_numpy(str(code))).kind not in _PLAIN_KINDS:
+        raise ValueError(f"the dtype {code}")
+    return dtype
 
 
 _WRITE: dict[type, Callable[[Any], list[Any]]] = {
@@ -85,7 +106,7 @@ READ: dict[str, Callable[..., Any]] = {
     "device": lambda text: torch.device(str(text)),
     "version": TorchVersion,
     "numpy": _from_numpy,
-    "numpy.dtype": lambda code: np.dtype(str(code)),
+    "numpy.dtype": _numpy_dtype,
 }
 
 
@@ -95,6 +116,6 @@ def write(value: object) -> list[Any] | None:
         return writer(value)
     if isinstance(value, np.generic) and value.dtype.names is None:
         return ["numpy", value.dtype.str, value.tobytes()]
-    if isinstance(value, np.dtype) and value.kind in "biufcmMSU":
+    if isinstance(value, np.dtype) and value.kind in _PLAIN_KINDS:
         return ["numpy.dtype", value.str]
     return None

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from tensorkeep.format import paths
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
@@ -115,5 +116,5 @@ def find(node: Any, parts: Sequence[str]) -> list[Any]:
     for part in parts:
         containers = [n for n in found if isinstance(n, dict) or type(n) in SEQUENCES]
         pairs = (pair for n in containers for pair in (n.items() if isinstance(n, dict) else enumerate(n)))
-        found = [item for key, item in pairs if str(key) == part]
+        found = [item for key, item in pairs if paths.text(key) == part]
     return found

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from tensorkeep.errors import CheckpointError, CorruptError, UnsupportedError
-from tensorkeep.format import paths, scalars
-from tensorkeep.format.composite import Composite, take_apart
+from tensorkeep.format import composite, paths, scalars
+from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 
 NESTING_LIMIT = 100
@@ -78,8 +78,8 @@ def _plain(value: Any, keys: Keys) -> Any:
         return tuple(value)
     if (data := fields(value)) is not None:
         return data
-    if composite := take_apart(value):
-        return composite
+    if taken := composite.take_apart(value):
+        return taken
     kind = type(value)
     what = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     if hasattr(value, "dtype"):
@@ -208,16 +208,18 @@ def _unpack(node: Any, depth: int, tensor: Callable[[str], Any]) -> Any:
         case "Counter":
             return Counter(_pairs(items))
         case "deque":
-            return deque(items[1:], items[0])
+            return deque(items[1:], node[1])
         case "defaultdict":
-            return defaultdict(_FACTORIES[items[0]], _pairs(items[1:]))
+            return defaultdict(_FACTORIES[node[1]], _pairs(items[1:]))
         case "OrderedDict":
             ordered = OrderedDict(_pairs(items[1:]))
             if items[0] is not None:
                 vars(ordered)["_metadata"] = items[0]
             return ordered
         case "composite":
-            return Composite(str(items[0]), dict(items[1]), _pairs(items[2:]))
+            if any(part[0] != "tensor" for part in node[4::2]):
+                raise ValueError("a part that is no tensor")
+            return composite.checked(Composite(node[1], items[1], _pairs(items[2:])))
     raise ValueError(f"the tag {tag!r}")
 
 
