@@ -104,7 +104,7 @@ def test_obstore_is_not_imported_until_used_and_its_absence_names_the_extra():
 
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
-    assert "UnsupportedError" in done.stderr and 'pip install ".[cloud]"' in done.stderr
+    assert "MissingExtraError" in done.stderr and 'pip install ".[cloud]"' in done.stderr
 
 
 @pytest.mark.parametrize("variable", ["AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"])

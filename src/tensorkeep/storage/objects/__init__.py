@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import require_extra
 from tensorkeep.storage.store import Store
 
 # Each scheme, and the one that it is another spelling of.
@@ -26,11 +25,7 @@ def connect(scheme: str, address: str, options: Mapping[str, Any]) -> Store:
             f"{f'{scheme}://{address}'!r} has a '.' or '..' part or a character that is not text, "
             "which an object's name cannot. Spell the folder out."
         )
-    if find_spec("obstore") is None:
-        raise UnsupportedError(
-            f"{scheme}:// addresses need the obstore package. Install tensorkeep's `cloud` extra: "
-            'pip install ".[cloud]" in a clone, or pip install obstore.'
-        )
+    require_extra("cloud", f"An address with {scheme}://")
     from tensorkeep.storage.objects.bucket import Bucket
     from tensorkeep.storage.objects.store import ObjectStore
 

@@ -35,6 +35,9 @@ class ObjectReader:
         send = partial(self.bucket.client.get_range, self.key, start=offset, length=length)
         return memoryview(self.bucket.request("read", self.key, send))
 
+    def read_cached(self, offset: int, into: memoryview) -> bool:
+        return False
+
     def close(self) -> None:
         """No connection belongs to one file."""
 
@@ -46,6 +49,7 @@ class ObjectStore:
     has_lock = False
     # One connection to a provider is far slower than the machine's network.
     threads = 12
+    request = 1 << 23
 
     @property
     def location(self) -> str:
@@ -106,6 +110,9 @@ class ObjectStore:
         except CheckpointError:
             return False
         return True
+
+    def adopt(self, name: str) -> None:
+        """An object that can be seen is durable."""
 
     def sync(self) -> None:
         """An object is durable, and listed, once its upload is answered."""
