@@ -59,6 +59,8 @@ def test_bad_requests_are_refused_and_the_server_goes_on(serve, root):
             ("list", bytes(protocol.LARGEST_MESSAGE + 1), "RESOURCE_EXHAUSTED"),
             ("read", dumps(("checkpoint_1", name, -1, 8)), "INVALID_ARGUMENT"),
             ("read", dumps(("checkpoint_1", name, 0, 1 << 40)), "INVALID_ARGUMENT"),
+            ("ranges", dumps(("checkpoint_1", name, [(0, 8), (8, 1 << 40)])), "INVALID_ARGUMENT"),
+            ("ranges", dumps(("checkpoint_1", "../notes.txt", [(0, 8)])), "NOT_FOUND"),
             ("tensors", dumps((*lossy, [("w", "float32", (8,), None, (0,), (1 << 40,))])), "INVALID_ARGUMENT"),
             ("tensors", dumps((*lossy, [("x", "float32", (8,), None, (0,), (8,))])), "INVALID_ARGUMENT"),
             ("delete", dumps(("checkpoint_1", (name,))), "UNIMPLEMENTED"),

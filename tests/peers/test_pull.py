@@ -1,5 +1,6 @@
 """Reading from a served root."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -14,7 +15,9 @@ import torch
 import tensorkeep as tk
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Read
-from tensorkeep.peers import served
+from tensorkeep.peers import pull, served
+from tensorkeep.peers.files import file_calls
+from tensorkeep.peers.protocol import Range
 from tests.children import PATIENCE
 from tests.peers.relay import Relay
 from tests.roots import file_of, fill, steps
@@ -182,3 +185,32 @@ def test_a_pull_goes_on_with_a_restarted_server(serve, root, large):
     first.close()
     threading.Timer(0.3, serve, (root, int(first.url.rpartition(":")[2]))).start()
     assert_same(checkpoint["bb"], large["bb"])
+
+
+def test_a_server_without_streams_is_read_by_ordinary_calls(serve, root, large, monkeypatch):
+    def released(lend):
+        return {name: call for name, call in file_calls(lend).items() if name in ("size", "get", "read")}
+
+    monkeypatch.setattr(served, "file_calls", released)
+    assert_same(tk.load(serve(root).url), large)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_many_threads_take_a_file_from_streams_that_break_off(serve, root, monkeypatch, compress):
+    asked = []
+
+    def breaking(lend):
+        def ranges(folder: str | None, name: str, wanted: list[Range]):
+            asked.append(len(wanted))
+            yield from itertools.islice(file_calls(lend)["ranges"](folder, name, wanted), 6)
+            raise tk.StorageError("the disk has gone")
+
+        return file_calls(lend) | {"ranges": ranges}
+
+    monkeypatch.setattr(served, "file_calls", breaking)
+    monkeypatch.setattr(pull, "cores", lambda: 8)
+    state = {str(n): torch.randn(n * 300_001, generator=torch.manual_seed(n)) for n in range(6)}
+    tk.save(state, root, compress=compress)
+    assert_same(tk.load(serve(root).url), state)
+    # Six came in each stream, and the seventh by an ordinary call.
+    assert len(asked) > 1 and asked == list(range(asked[0], 0, -7))

@@ -1,9 +1,9 @@
-"""One call to a peer: made again while the connection is down or the reply arrives damaged."""
+"""Calls to a peer: made again while the connection is down or the reply arrives damaged."""
 
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -30,6 +30,8 @@ _FIRST_CONTACT = 2.0
 # A node's helper that has gone does not come back.
 _NODE_PATIENCE = 5.0
 _MOST_DAMAGED = 3
+# On a silent connection, each thread of a pull waits out a stream of its own before the call that can fail.
+_STREAM_SHARE = 0.25
 _PASSING = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
@@ -39,8 +41,15 @@ _PASSING = {
 _KINDS = {status: kind for kind, status in protocol.STATUS.items()}
 
 
+class UnknownCall(StorageError):
+    """What answers has no call of that name."""
+
+
 class _Stub:
     def __init__(self, channel: Any) -> None:
+        # glibc keeps freed memory up to twice the largest block that it has seen freed. With less, it gives each
+        # reply's memory back to the kernel, and the next reply faults it in again. This block is never touched.
+        bytes(protocol.LARGEST_MESSAGE)
         self.method = functools.cache(lambda name: channel.unary_stream(protocol.SERVICE + name))
 
 
@@ -73,11 +82,9 @@ class Line:
         read: Callable[[Iterable[bytes]], Value],
     ) -> Value:
         """`read` gets replies of about `limit` bytes at most, and raises `CorruptError` if they are damaged."""
-        request, address = MSGPackSerializer.dumps(arguments), self.address
-        metadata = [(protocol.TOKEN_KEY, os.fsencode(address.token))] if address.token else []
         started, damaged, pause = time.monotonic(), 0, 0.02
         while True:
-            replies = self._stub().method(method)(request, timeout=address.timeout, metadata=metadata)
+            replies = self._start(method, arguments, self.address.timeout)
             try:
                 value = read(self._capped(replies, limit))
             except grpc.RpcError as error:
@@ -87,12 +94,28 @@ class Line:
             except (CorruptError, msgspec.ValidationError) as error:
                 # The stored bytes may be sound, so this must not send a restore to an older checkpoint.
                 if (damaged := damaged + 1) == _MOST_DAMAGED:
-                    raise StorageError(f"The replies of {address.url} keep arriving damaged: {error}") from None
+                    raise StorageError(f"The replies of {self.address.url} keep arriving damaged: {error}") from None
             else:
                 return value
             finally:
                 replies.cancel()
             time.sleep(pause := min(2 * pause, 0.5))
+
+    def stream(self, method: str, *arguments: Any) -> Generator[bytes, None, None]:
+        """The replies of one try, unchecked. They just end if it fails, or once it has had its share of the timeout."""
+        replies = self._start(method, arguments, self.address.timeout * _STREAM_SHARE)
+        try:
+            yield from replies
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise self._explain(error.code(), error.details()) from None
+        finally:
+            replies.cancel()
+
+    def _start(self, method: str, arguments: tuple[Any, ...], timeout: float) -> Any:
+        token = self.address.token
+        metadata = [(protocol.TOKEN_KEY, os.fsencode(token))] if token else []
+        return self._stub().method(method)(MSGPackSerializer.dumps(arguments), timeout=timeout, metadata=metadata)
 
     def _patience(self) -> float:
         if self.address.node:
@@ -116,6 +139,8 @@ class Line:
 
     def _explain(self, status: grpc.StatusCode, details: str) -> Exception:
         url, node = self.address.url, self.address.node
+        if status == grpc.StatusCode.UNIMPLEMENTED:
+            return UnknownCall(f"{url} is not a tensorkeep peer, or is one of another version.")
         if node and status in _PASSING:
             return StorageError(
                 f"The node of {node} does not answer at {self.address.target}: {details}. With replicas, every node "
@@ -126,8 +151,6 @@ class Line:
         if status == grpc.StatusCode.UNAUTHENTICATED:
             problem = "refuses this token" if self.address.token else "needs a token"
             return StorageError(f"{url} {problem}. Set TENSORKEEP_TOKEN to the one that it was started with.")
-        if status == grpc.StatusCode.UNIMPLEMENTED:
-            return StorageError(f"{url} is not a tensorkeep peer, or is one of another version.")
         if status in _PASSING and self._has_answered:
             return StorageError(
                 f"The connection to {url} was lost, and has not come back in {self.address.timeout:g} s: {details}"

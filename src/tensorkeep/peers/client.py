@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.engine import memory
-from tensorkeep.engine.native import Native
+from tensorkeep.engine.source import Sourcing
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.peers import address
 from tensorkeep.peers.calls import Line, payload
 from tensorkeep.peers.lossy import LossyPull
 from tensorkeep.peers.protocol import LARGEST_READ
+from tensorkeep.peers.pull import Pull
 from tensorkeep.peers.readonly import ReadOnly
 from tensorkeep.storage.store import Listing
 from tensorkeep.wire.tensors import TensorMessage, verified_payload
@@ -51,11 +52,14 @@ class PeerReader:
 
         return self.line.call("read", (self.folder, self.name, offset, len(into)), len(into), fill)
 
+    def read_cached(self, offset: int, into: memoryview) -> bool:
+        return False
+
     def close(self) -> None:
         """The server holds files by checkpoint, for as long as any of them is being read."""
 
 
-class PeerStore(ReadOnly):
+class PeerStore(ReadOnly, Sourcing):
     def __init__(self, line: Line, folder: str | None = None) -> None:
         self._line, self._folder = line, folder
         self.location = f"{line.address.url}/{folder}" if folder else line.address.url
@@ -73,7 +77,5 @@ class PeerStore(ReadOnly):
     def get(self, name: str, limit: int) -> bytes:
         return bytes(self._line.call("get", (self._folder, name, limit), limit, payload))
 
-    def source(self, described: Manifest) -> Native:
-        if self._line.address.codec:
-            return LossyPull(self, described, self._line, self._folder)
-        return Native(self, described)
+    def source(self, described: Manifest) -> Pull:
+        return (LossyPull if self._line.address.codec else Pull)(self, described, self._line, self._folder)

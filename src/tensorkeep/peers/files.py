@@ -1,24 +1,27 @@
 """The calls by which a peer's files are read."""
 
+import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
-from typing import Annotated
-
-import msgspec
 
 from tensorkeep.engine.arena import Slot
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.manifest import METADATA_LIMIT, Count
 from tensorkeep.peers import protocol
+from tensorkeep.peers.protocol import Length, Range
 from tensorkeep.peers.server import Method, plain
 from tensorkeep.run import history
-from tensorkeep.storage.store import PAGE, Store
+from tensorkeep.storage.store import PAGE, Reader, Store
 
 # The store to read a file of a folder from. It raises `NotFoundError` for one that is not to be read.
 Lend = Callable[[str | None, str], AbstractContextManager[Store]]
 
-_Length = Annotated[int, msgspec.Meta(ge=0, le=protocol.LARGEST_READ)]
+# How many reads of the store one call has under way, and their size.
+_SLOTS = 4
+_RUN = 1 << 22
 
 
 def folder_of(root: Store, folder: str | None) -> Store:
@@ -43,14 +46,47 @@ def file_calls(lend: Lend) -> dict[str, Method]:
         with lend(folder, name) as store:
             return protocol.byte_parts(memoryview(store.get(name, min(limit, METADATA_LIMIT))))
 
-    def read(folder: str | None, name: str, offset: Count, length: _Length) -> Iterator[bytes]:
+    def slots() -> list[Slot]:
         # A call stays on one thread until its last reply is sent.
-        if not hasattr(memory, "slot"):
-            memory.slot = Slot(protocol.LARGEST_READ + 2 * PAGE)
+        if not hasattr(memory, "slots"):
+            memory.slots = [Slot(protocol.LARGEST_READ + 2 * PAGE) for _ in range(_SLOTS)]
+        own: list[Slot] = memory.slots
+        return own
+
+    def read(folder: str | None, name: str, offset: Count, length: Length) -> Iterator[bytes]:
         with lend(folder, name) as store, closing(store.open(name)) as reader:
-            data = reader.read(min(offset, reader.size), length, memory.slot.view)
+            (data,) = _cut(reader, [(offset, length)], slots()[0])
         # Each part is a whole message, which both ends can check and copy while it is in the cache.
         for start in range(0, len(data), protocol.PART):
             yield from protocol.byte_parts(data[start : start + protocol.PART])
 
-    return {"size": size, "get": get, "read": read}
+    def ranges(folder: str | None, name: str, wanted: list[Range]) -> Iterator[bytes]:
+        """A reply for each range, with its bytes alone. The file is read ahead of the sending."""
+        with lend(folder, name) as store, closing(store.open(name)) as reader, ThreadPoolExecutor(_SLOTS) as pool:
+            reading: deque[Future[list[memoryview]]] = deque()
+            for run, slot in zip(_runs(wanted), itertools.cycle(slots())):
+                reading.append(pool.submit(_cut, reader, run, slot))
+                if len(reading) == _SLOTS:
+                    yield from map(bytes, reading.popleft().result())
+            for future in reading:
+                yield from map(bytes, future.result())
+
+    return {"size": size, "get": get, "read": read, "ranges": ranges}
+
+
+def _runs(ranges: list[Range]) -> list[list[Range]]:
+    """Ranges that follow on, joined into what is worth one read of the store."""
+    runs: list[list[Range]] = []
+    end = None
+    for offset, length in ranges:
+        if offset != end or offset + length - runs[-1][0][0] > _RUN:
+            runs.append([])
+        runs[-1].append((offset, length))
+        end = offset + length
+    return runs
+
+
+def _cut(reader: Reader, run: list[Range], slot: Slot) -> list[memoryview]:
+    start = run[0][0]
+    data = reader.read(min(start, reader.size), sum(length for _, length in run), slot.view)
+    return [data[offset - start :][:length] for offset, length in run]

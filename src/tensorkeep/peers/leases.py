@@ -35,6 +35,9 @@ class _Borrowed:
     def read(self, offset: int, length: int, scratch: memoryview) -> memoryview:
         return self.reader.read(offset, length, scratch)
 
+    def read_cached(self, offset: int, into: memoryview) -> bool:
+        return self.reader.read_cached(offset, into)
+
     def close(self) -> None:
         """The lease closes the file."""
 
@@ -47,7 +50,7 @@ class Held(ReadOnly):
     """The open files of one committed checkpoint."""
 
     def __init__(self, store: Store, described: Manifest) -> None:
-        self.location, self._manifest = store.location, described
+        self.location, self._manifest, self.request = store.location, described, store.request
         self.readers: dict[str, Reader] = {}
         # The calls that are using the files now.
         self.users = 0

@@ -14,7 +14,6 @@ from msgspec.structs import astuple, replace
 
 from tensorkeep.engine import memory
 from tensorkeep.engine.crew import run_all
-from tensorkeep.engine.native import Native
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import codecs, dtypes, tree
 from tensorkeep.format.boxes import Box
@@ -22,6 +21,7 @@ from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line
+from tensorkeep.peers.pull import Pull
 from tensorkeep.storage.store import Store
 from tensorkeep.wire import combine_from_streaming, deserialize_torch_tensor, serialize_torch_tensor
 from tensorkeep.wire.tensors import CODEC_OF, TensorMessage
@@ -64,13 +64,13 @@ def answer(fill: Callable[[list[Read]], None], codec: str, wishes: list[Wish]) -
         yield from protocol.parts(message)
 
 
-class LossyPull(Native):
+class LossyPull(Pull):
     """The reader's half. Whatever the codec leaves alone is read as from any store."""
 
     def __init__(self, store: Store, described: Manifest, line: Line, folder: str | None) -> None:
-        super().__init__(store, described)
+        super().__init__(store, described, line, folder)
         assert line.address.codec is not None
-        self._line, self._folder, self._codec = line, folder, line.address.codec
+        self._codec = line.address.codec
 
     def _is_coded(self, stored: Stored) -> bool:
         # A scalar is often a count, such as Adam's step, which float16 holds only up to 2048.

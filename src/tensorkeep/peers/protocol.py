@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import Annotated
 
 import grpc
+import msgspec
 import torch
 
 from tensorkeep.engine import memory
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, UnsupportedError
+from tensorkeep.format.manifest import Count
 from tensorkeep.wire import serialize_torch_tensor, split_for_streaming
 from tensorkeep.wire.tensors import TensorMessage
 
@@ -15,10 +18,14 @@ from tensorkeep.wire.tensors import TensorMessage
 SERVICE = "/tensorkeep.Peer.v1/"
 TOKEN_KEY = "token-bin"
 
-# The most bytes of a file, or of tensors, that one call may ask for.
+# The most bytes that one range of a file, or one call for tensors, may have.
 LARGEST_READ = 1 << 23
 PART = 1 << 20
 LARGEST_MESSAGE = 1 << 24
+
+Length = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_READ)]
+# An offset in a file, and a length.
+Range = tuple[Count, Length]
 
 STATUS: dict[type[CheckpointError], grpc.StatusCode] = {
     NotFoundError: grpc.StatusCode.NOT_FOUND,

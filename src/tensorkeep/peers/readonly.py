@@ -1,9 +1,10 @@
-"""The writing half of a `Store` that cannot be written to."""
+"""The writing half of a `Store` that refuses every change but those that it defines itself."""
 
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from tensorkeep.errors import StorageError
+from tensorkeep.peers.protocol import LARGEST_READ
 from tensorkeep.storage.store import Store, Writer
 
 
@@ -11,6 +12,7 @@ class ReadOnly:
     location: str
     has_lock = True
     threads = 4
+    request = LARGEST_READ
 
     def _refuse(self) -> NoReturn:
         raise StorageError(f"{self.location} is served read-only. Save, copy or prune where its files are.")
@@ -23,6 +25,9 @@ class ReadOnly:
 
     def share(self, name: str, source: Store, source_name: str) -> bool:
         return False
+
+    def adopt(self, name: str) -> None:
+        self._refuse()
 
     def sync(self) -> None:
         self._refuse()

@@ -18,7 +18,7 @@ from tensorkeep.wire import MSGPackSerializer
 # Its arguments are checked against its annotations.
 Method = Callable[..., Iterable[bytes]]
 
-# Each holds one read's memory. More calls than this wait for their turn.
+# Each holds the memory for its reads. More calls than this wait for their turn.
 _THREADS = 32
 _GRACE_SECONDS = 1
 _OPTIONS = (

@@ -34,8 +34,9 @@ class NodeFolder:
         self._release: Callable[[], None] | None = None
 
     def calls(self) -> dict[str, Method]:
-        methods = self.list, self.manifest, self.lock, self.unlock, self.fetch, self.commit, self.sync, self.delete
-        return file_calls(self._lend) | {method.__name__: method for method in (*methods, self.remove, self.need)}
+        changes = self.put, self.fetch, self.commit, self.sync, self.delete, self.remove
+        methods = self.list, self.manifest, self.need, self.lock, self.unlock, *changes
+        return file_calls(self._lend) | {method.__name__: method for method in methods}
 
     @contextmanager
     def _lend(self, folder: str | None, name: str) -> Iterator[Store]:
@@ -67,6 +68,14 @@ class NodeFolder:
             self._release = None
         return plain(None)
 
+    def put(self, folder: str, name: str, data: bytes) -> Iterable[bytes]:
+        """Add a small file to what this node has of a checkpoint, if it has anything."""
+        store = folder_of(self._root, folder)
+        with self._changing:
+            if manifest.attempt_of(name) and (files := store.list().files) and name not in files:
+                store.put(name, data)
+        return plain(None)
+
     def fetch(self, folder: str, data: bytes, holders: dict[Count, Count]) -> Iterable[bytes]:
         """Copy files of the checkpoint with the manifest `data`. `holders` has, by rank, the node to take them from."""
         store = folder_of(self._root, folder)
@@ -81,10 +90,10 @@ class NodeFolder:
         store = folder_of(self._root, folder)
         attempt = manifest.decode(data, store.location).attempt
         with self._changing:
+            store.delete([f"{attempt}.draft"])
             with suppress(NotFoundError, CorruptError):
                 if store.get(manifest.NAME, len(data)) == data:
                     return plain(None)
-            store.delete([f"{attempt}.draft"])
             store.commit(manifest.NAME, data, attempt=attempt, replaces=None)
         return plain(None)
 

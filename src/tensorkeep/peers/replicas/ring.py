@@ -33,7 +33,10 @@ def plan(described: Manifest, files: Sequence[Container[str]], homes: Sequence[i
 def check_whole(described: Manifest, files: Container[str], where: str) -> None:
     ranks = range(len(described.indexes))
     if lost := [f"rank {rank}" for rank in ranks if manifest.index_name(described.attempt, rank) not in files]:
-        raise CorruptError(f"{where} cannot be completed: no node has the files of {log.some(lost)}")
+        raise CorruptError(
+            f"{where} cannot be completed: no node has the files of {log.some(lost)}. They may be on a node that this "
+            "job leaves out"
+        )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from tensorkeep.engine.source import Sourcing
 from tensorkeep.errors import StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
@@ -13,7 +14,7 @@ from tensorkeep.peers.replicas.ring import Ring, check_whole
 from tensorkeep.storage.store import Listing, Reader, Store, Writer
 
 
-class Spread(ReadOnly):
+class Spread(ReadOnly, Sourcing):
     """A rank's view. It writes its own files to its node, and reads any node's.
 
     Only the leader has the `ring`, and so only its listings and manifests are those of all nodes.
@@ -84,11 +85,16 @@ class Everywhere(ReadOnly):
     def get(self, name: str, limit: int) -> bytes:
         return self._spread.get(name, limit)
 
+    def put(self, name: str, data: bytes) -> None:
+        self._ring.call("put", self._folder, name, data)
+
     def sync(self) -> None:
         self._ring.call("sync", self._folder)
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         assert self._folder is not None
+        # The copies take a while. Without a draft, a kill then would look like the loss of a manifest.
+        self.put(f"{attempt}.draft", b"")
         self._ring.commit(self._folder, data)
 
     def delete(self, names: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ _WATCH_SECONDS = 0.2
 
 
 class Replicas:
-    """Every rank makes one. From then on `place.store` reaches all nodes, and `root` is the store to write a run to."""
+    """Every rank makes one. Its `place` reaches all nodes, and its `root` is the store to write a run to."""
 
     def __init__(self, place: Place, ranks: Ranks, count: int, reuse: bool) -> None:
         self._reuse, self._telling, self._is_closed = reuse, threading.RLock(), False
@@ -35,14 +35,16 @@ class Replicas:
         self._are_needed = False
         self._helper: Helper | None = None
         self._ring: Ring | None = None
+        self._everywhere: Everywhere | None = None
         try:
             with ranks.meet("Checkpointer(replicas=)") as meeting:
-                self.root = self._set_up(place, meeting, count, ranks.timeout)
+                self.place = self._set_up(place, meeting, count, ranks.timeout)
         except BaseException:
             self.close()
             raise
+        self.root: Store = self._everywhere or self.place.store
 
-    def _set_up(self, place: Place, meeting: Meeting, count: int, timeout: float) -> Store:
+    def _set_up(self, place: Place, meeting: Meeting, count: int, timeout: float) -> Place:
         spelling, count, token = meeting.ask(None, lambda _: (place.spelling, count, secrets.token_hex(32)))
         if not isinstance(own := place.resolve(spelling), LocalStore):
             raise ValueError(f"replicas are for a folder on each node's own disk, not {own.location}. Leave them out.")
@@ -51,7 +53,7 @@ class Replicas:
         if count >= len(leaders) and meeting.rank == 0:
             _warn_of_few(count, len(leaders), own.location)
         if len(leaders) == 1:
-            return place.store
+            return place
         host, target = nodes.own_host(meeting), ""
         if meeting.rank in leaders:
             self._helper = Helper(f"rank {meeting.members[meeting.rank]}")
@@ -68,7 +70,8 @@ class Replicas:
         others = [PeerStore(Line(address)) for address in addresses[home + 1 :] + addresses[:home]]
         spread = Spread(own, others, self._ring)
         place.spelling, place.store = spelling, spread
-        return Everywhere(spread, self._ring) if self._ring else spread
+        self._everywhere = Everywhere(spread, self._ring) if self._ring else None
+        return place.through(spelling, spread)
 
     def end_with(self, owner: object) -> None:
         """For a `Checkpointer` that is dropped without being closed. `owner` must outlive a save in flight."""
@@ -102,10 +105,10 @@ class Replicas:
         meeting.ask(None, lambda _: self._replenish(found))
 
     def _replenish(self, found: History) -> None:
-        root, ring = self.root, self._ring
-        if not (ring and isinstance(root, Everywhere)):
+        root, ring = self._everywhere, self._ring
+        if not (root and ring):
             return
-        whole = [r.folder for r in reversed(found.records) if r.folder and r.manifest.attempt not in found.rejected]
+        whole = [record.folder for record in reversed(found.whole) if record.folder]
         try:
             with ExitStack() as stack:
                 for folder in whole:
