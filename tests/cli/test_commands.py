@@ -60,6 +60,13 @@ def test_ls_names_a_damaged_manifest_and_lists_the_rest(run, history):
     assert "checkpoint_20/manifest.json" in result.err
 
 
+def test_a_checkpoint_that_has_lost_its_manifest_is_named(run, history, tmp_path):
+    (history / "checkpoint_20/manifest.json").unlink()
+    listed, copied, verified = run("ls", history), run("copy", history, tmp_path / "copy"), run("verify", history)
+    assert (listed.code, copied.code, verified.code) == (0, 0, 1)
+    assert all("checkpoint_20 has its data" in text for text in (listed.err, copied.err, verified.out))
+
+
 def test_ls_of_an_empty_folder_is_no_error(run, tmp_path):
     result = run("ls", tmp_path, "--json")
     assert (result.code, result.data) == (0, [])

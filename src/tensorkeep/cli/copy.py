@@ -11,9 +11,9 @@ from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.run import history
 from tensorkeep.run.choose import Chooser
-from tensorkeep.run.copying import Copier, is_same
+from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Record
-from tensorkeep.storage import Place
+from tensorkeep.storage import Place, is_same
 from tensorkeep.storage.store import Store
 
 
@@ -33,6 +33,8 @@ def copy(
     if is_same(place.store, target):
         raise ValueError(f"SRC and DST are both {target.location}. Pass another DST.")
     found = roots.survey(place)
+    for why in found.orphans.values():
+        output.complain(f"warning: {why}")
     if newest and (chosen := Chooser(place.store, None).choose()):
         found = History([chosen])
     lines: list[dict[str, object]] = []

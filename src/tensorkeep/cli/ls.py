@@ -22,7 +22,7 @@ def ls(root: output.RootArgument, json: output.JsonOption = False) -> None:
         output.table(["checkpoint", "step", "saved", "size", "ranks", "tag", "metrics"], rows)
     elif not found.damaged:
         output.say(f"No checkpoints in {place.store.location}. Those of other tools are not listed.")
-    for why in found.damaged.values():
+    for why in (found.damaged | found.orphans).values():
         output.complain(why)
     raise typer.Exit(1 if found.damaged else 0)
 

@@ -18,7 +18,9 @@ def survey(place: Place, *, may_be_empty: bool = False) -> History:
     store = place.store
     if not locate.is_local_file(store):
         found = history.survey(store)
-        if found.records or found.damaged or (may_be_empty and (os.path.isdir(store.location) or any(store.list()))):
+        if found.records or found.damaged or found.orphans:
+            return found
+        if may_be_empty and (os.path.isdir(store.location) or any(store.list())):
             return found
     if locate.find(place, None):
         raise NotFoundError(

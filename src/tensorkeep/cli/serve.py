@@ -12,12 +12,14 @@ import typer
 from tensorkeep.cli import output
 from tensorkeep.storage import Place
 
+DEFAULT_BIND = "127.0.0.1:7470"
+
 
 def serve(
     root: output.RootArgument,
     bind: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
-    ] = "127.0.0.1:7470",
+    ] = DEFAULT_BIND,
     lease: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long a checkpoint's files stay open after a read.")
     ] = 30,

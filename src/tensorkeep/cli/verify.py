@@ -18,7 +18,8 @@ def verify(
     place = Place(path)
     try:
         found = roots.survey(place)
-        findings = {place.store.child(folder).location: [why] for folder, why in found.damaged.items()}
+        unreadable = found.damaged | found.orphans
+        findings = {place.store.child(folder).location: [why] for folder, why in unreadable.items()}
     except CorruptError as error:
         found, findings = History(), {place.store.location: [str(error)]}
 
