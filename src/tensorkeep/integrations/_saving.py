@@ -1,6 +1,6 @@
 """The core as a framework needs it: each save names its own state and place, and only the memory lasts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -70,7 +70,6 @@ class Saves:
         *,
         step: int | None = None,
         tag: str | None = None,
-        metrics: Mapping[str, Any] | None = None,
         keep: Keep = None,
         blocking: bool = True,
         then: Callable[[], None] | None = None,
@@ -78,7 +77,7 @@ class Saves:
         """One more checkpoint in `root`, whoever wrote those before. No step: the next number."""
         place = Place(root, self._storage_options)
         visit = _Visit(RootWriter(place.store, policies(keep), start_over=True), then)
-        return self._save(state, place, visit, lambda: label(step, tag, metrics), blocking)
+        return self._save(state, place, visit, lambda: label(step, tag, None), blocking)
 
     def restore(self, state: dict[Any, Any], path: Location, which: Which = None, **wishes: Any) -> Restored:
         """As `tk.restore`, with its options on what to take; but falsy if there is no checkpoint."""
@@ -149,5 +148,4 @@ class _Visit:
             if self._then and self._has_committed:
                 self._then()
         finally:
-            if isinstance(self._writer, RootWriter):
-                self._writer.release()
+            self._writer.release()

@@ -52,6 +52,16 @@ def test_a_new_run_does_not_replace_a_checkpoint_that_is_to_stay(root):
     assert_same(tk.load(root / "checkpoints")["model"], wanted["model"])
 
 
+def test_a_checkpoint_that_has_lost_its_manifest_is_named_and_alone_is_no_checkpoint(root):
+    script = Script(root).train(2, save)
+    (root / "checkpoints/checkpoint_1/manifest.json").unlink()
+    with pytest.warns(UserWarning, match="checkpoint_0 and passed over.*checkpoint_1 has its data"):
+        script.accelerator.load_state()
+    (root / "checkpoints/checkpoint_0/manifest.json").unlink()
+    with pytest.raises(tk.NotFoundError):
+        script.accelerator.load_state()
+
+
 def test_damaged_diverged_and_unfinished_checkpoints_are_passed_over(root):
     script = Script(root).train(1, save)
     wanted = script.values()

@@ -1,9 +1,13 @@
+import os
 import warnings
 from itertools import chain
 from unittest import mock
 
 import accelerate
 import pytest
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW
 
@@ -23,6 +27,10 @@ SET_UPS = {
     "iterable shards": {"length": 27, "data": "stream", "loading": {"dispatch_batches": False}},
 }
 RESIZED = {"sharded": {}, "seedable": {"use_seedable_sampler": True}, "dispatched": {"dispatch_batches": True}}
+
+
+def has_only_imported(folder):
+    return DataLoaderShard.__iter__.__code__.co_filename
 
 
 def resumes_bit_for_bit(folder):
@@ -107,6 +115,24 @@ def stops_in_its_own_epoch(folder):
     return seen
 
 
+def resumes_under_fsdp(folder):
+    """Accelerate turns FSDP on only for GPUs. Once its state says so, the same code of its runs on CPUs."""
+    weights = {}
+    for version in (1, 2):
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=version, sync_module_states=False)
+        settings = {"distributed_type": DistributedType.FSDP, "fsdp_plugin": plugin}
+        with mock.patch.dict(vars(accelerate.Accelerator(cpu=True).state), settings), mock.patch.dict(os.environ):
+            whole = Script(length=27).train(6, save_each_step(folder / f"fsdp{version}"))
+            resumed = Script(seed=1, length=27)
+            resumed.accelerator.load_state(folder / f"fsdp{version}/2")
+            resumed.train(6)
+            assert resumed.seen == whole.seen[2:]
+            options = StateDictOptions(full_state_dict=True)
+            weights[version] = get_model_state_dict(whole.model, options=options)
+            assert_same(get_model_state_dict(resumed.model, options=options), weights[version])
+    return weights
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder, seen = tmp_path_factory.mktemp("ranks"), {}
@@ -115,12 +141,14 @@ def ranks(tmp_path_factory):
         script.accelerator.save_state(folder / f"one {name}")
         seen[name] = script.seen
     cases = [
+        has_only_imported,
         resumes_bit_for_bit,
         prunes_in_the_background_and_runs_hooks,
         saves_on_the_main_process_alone,
         keeps_a_partitioned_optimizer,
         goes_on_from_one_rank,
         stops_in_its_own_epoch,
+        resumes_under_fsdp,
     ]
     return folder, seen, launch(2, cases, folder)
 
@@ -134,6 +162,10 @@ def rest_of_epoch(folder, name, until):
         script.step(batch)
     assert script.counter.steps == until
     return loaded, script.seen
+
+
+def test_importing_the_integration_leaves_accelerates_classes_alone(ranks):
+    assert outcome(ranks[2]["has_only_imported"]) == [accelerate.data_loader.__file__] * 2
 
 
 def test_two_ranks_train_as_under_accelerate_and_resume_bit_for_bit(ranks):
@@ -150,6 +182,14 @@ def test_a_script_that_saves_on_the_main_process_alone_works_and_is_told_once(ra
 
 def test_a_partitioned_optimizer_is_seen_through_the_wrapper(ranks):
     outcome(ranks[2]["keeps_a_partitioned_optimizer"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_resumes_bit_for_bit_and_each_rank_writes_its_shards(ranks, version):
+    folder, _, results = ranks
+    weights, saved = outcome(results["resumes_under_fsdp"])[0][version], folder / f"fsdp{version}/6"
+    assert_same(dict(tk.load(saved)["model"]), dict(weights))
+    assert len(list(saved.glob("*.safetensors"))) == 2
 
 
 @pytest.mark.parametrize("name", RESIZED)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from lightning import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from lightning.fabric.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import tensorkeep as tk
 from tensorkeep.integrations.lightning import CheckpointIO, load_from_checkpoint
@@ -72,7 +72,11 @@ def fabric_shards_are_entries_of_a_checkpointer(folder):
     def whole():
         return {name: p.full_tensor() for name, p in model.module.named_parameters()}
 
-    with tk.Checkpointer(folder / "sharded", state) as checkpointer:
+    return resumes_through_a_checkpointer(fabric, state, whole, folder / "sharded")
+
+
+def resumes_through_a_checkpointer(fabric, state, whole, root):
+    with tk.Checkpointer(root, state) as checkpointer:
         step(fabric, state)
         saved = whole()
         checkpointer.save()
@@ -84,6 +88,27 @@ def fabric_shards_are_entries_of_a_checkpointer(folder):
     return saved
 
 
+class FSDPOnCPU(FSDPStrategy):
+    """Lightning refuses its own class without a GPU, and gives FSDP a GPU's index."""
+
+    def setup_module(self, module):
+        return super().setup_module(FullyShardedDataParallel(module, device_id="cpu", **self._fsdp_kwargs))
+
+
+def fabric_fsdp_resumes_through_a_checkpointer(folder):
+    fabric = Fabric(accelerator="cpu", devices=2, strategy=FSDPOnCPU(), plugins=[LightningEnvironment()])
+    fabric.launch()
+    plain = make_state()["model"]
+    model = fabric.setup_module(plain)
+    state = {"model": model, "optim": fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))}
+
+    def whole():
+        with FullyShardedDataParallel.summon_full_params(model._forward_module):
+            return {name: p.detach().clone() for name, p in plain.named_parameters()}
+
+    return resumes_through_a_checkpointer(fabric, state, whole, folder / "fsdp")
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
@@ -91,6 +116,7 @@ def ranks(tmp_path_factory):
         trainer_resumes_a_sharded_optimizer,
         fabric_loads_on_every_rank_right_after_a_save,
         fabric_shards_are_entries_of_a_checkpointer,
+        fabric_fsdp_resumes_through_a_checkpointer,
     ]
     return folder, launch(2, cases, folder)
 
@@ -103,11 +129,15 @@ def test_fabric_loads_on_every_rank_right_after_a_save(ranks):
     outcome(ranks[1]["fabric_loads_on_every_rank_right_after_a_save"])
 
 
-def test_a_model_sharded_by_fabric_resumes_and_restores_into_a_plain_one(ranks):
+@pytest.mark.parametrize(
+    ("case", "root"),
+    [(fabric_shards_are_entries_of_a_checkpointer, "sharded"), (fabric_fsdp_resumes_through_a_checkpointer, "fsdp")],
+)
+def test_a_model_sharded_by_fabric_resumes_and_restores_into_a_plain_one(ranks, case, root):
     folder, results = ranks
-    saved = outcome(results["fabric_shards_are_entries_of_a_checkpointer"])[0]
+    saved = outcome(results[case.__name__])[0]
     plain = make_state(seed=1)
-    tk.restore({"model": plain["model"], "optim": plain["optim"]}, folder / "sharded")
+    tk.restore({"model": plain["model"], "optim": plain["optim"]}, folder / root)
     assert_same({name: p.detach() for name, p in plain["model"].named_parameters()}, saved)
 
 

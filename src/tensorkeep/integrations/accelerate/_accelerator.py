@@ -156,11 +156,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         saves.to_folder(state, folder, blocking=blocking, among_others=True, then=partial(supersede, folder.absolute()))
 
     def _is_left_to_accelerate(self) -> bool:
-        if self.project_configuration.save_on_each_node and self.num_processes > 1:
-            # A copy on each node's own disk is something that one shared folder cannot stand in for.
-            has_nodes = any(gather_object([self.process_index != self.local_process_index]))
-            return has_nodes or self.distributed_type in _LEFT_TO_ACCELERATE
-        return self.distributed_type in _LEFT_TO_ACCELERATE
+        if self.distributed_type in _LEFT_TO_ACCELERATE:
+            return True
+        # A copy on each node's own disk is something that one shared folder cannot stand in for.
+        on_each_node = self.project_configuration.save_on_each_node and self.num_processes > 1
+        return on_each_node and any(gather_object([self.process_index != self.local_process_index]))
 
     def _project(self) -> Project:
         if self.project_dir is None:

@@ -6,7 +6,7 @@ before this module. So the class is the one place where that loader can be met. 
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -22,7 +22,10 @@ _on_their_own: WeakSet[Any] = WeakSet()
 
 def follow(loader: Any, backwards: Backwards) -> None:
     if isinstance(loader, DataLoaderShard | DataLoaderDispatcher) and loader not in _positions:
+        _reroute(DataLoaderShard)
+        _reroute(DataLoaderDispatcher)
         if isinstance(loader, DataLoaderDispatcher):
+            # A new object, to serve as its heirloom.
             loader.slice_fn = partial(loader.slice_fn)
         _positions[loader] = Position(loader, backwards)
 
@@ -36,7 +39,9 @@ def _heirloom(loader: Any) -> object:
     return loader.slice_fn if isinstance(loader, DataLoaderDispatcher) else loader.rng_types
 
 
+@cache
 def _reroute(kind: Any) -> None:
+    """Once for each class, and not before a loader is followed: an import alone changes nothing."""
     own_iter, own_state, own_load = kind.__iter__, kind.state_dict, kind.load_state_dict
     own_update = kind._update_state_dict
 
@@ -80,7 +85,3 @@ def _reroute(kind: Any) -> None:
 
     for method in (__iter__, state_dict, load_state_dict, _update_state_dict):
         setattr(kind, method.__name__, method)
-
-
-_reroute(DataLoaderShard)
-_reroute(DataLoaderDispatcher)

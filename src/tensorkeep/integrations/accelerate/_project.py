@@ -64,7 +64,8 @@ class Project:
         newest = next(iter(steps), -1)
         order = [n for n in theirs if n > newest] + [n for n, nan in steps.items() if not nan]
         order += [n for n in theirs if n < newest] + [n for n, nan in steps.items() if nan]
-        passed_over = list(found.damaged.values())
+        # With nothing else there, a folder without its manifest is a first save that was killed.
+        passed_over = [*found.damaged.values(), *(found.orphans.values() if order else ())]
         if steps.get(newest) and order[0] < newest:
             passed_over.append(f"{self.folder(newest).name} has NaN in its parameters")
         return [self.folder(number) for number in order], passed_over

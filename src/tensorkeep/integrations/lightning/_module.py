@@ -4,7 +4,6 @@ import importlib
 import inspect
 import os
 import typing
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +12,7 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.lightning import _paths
 from tensorkeep.integrations.lightning._contents import RECORD
 from tensorkeep.integrations.lightning._plugin import read
+from tensorkeep.listing import StorageOptions
 from tensorkeep.storage import Location
 
 Module = TypeVar("Module")
@@ -29,7 +29,7 @@ def load_from_checkpoint(
     weights_only: bool | None = None,
     *,
     checkpoint_path: Location | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> Module:
     """What `cls.load_from_checkpoint(path, ...)` does, for the plug-in's checkpoints as well as `.ckpt` files.

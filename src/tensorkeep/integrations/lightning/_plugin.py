@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
@@ -17,9 +17,8 @@ from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.lightning import _contents, _paths, _progress
 from tensorkeep.integrations.lightning._contents import Kinds
+from tensorkeep.listing import StorageOptions
 from tensorkeep.storage import Location, Place
-
-StorageOptions = Mapping[str, Any] | None
 
 # `ModelCheckpoint` saves the best and the last checkpoint back to back. With one snapshot's memory, the second
 # call would wait for the disk.
