@@ -1,0 +1,110 @@
+"""A wheel with no extras, outside the checkout: the core works, and each way into an extra names its command."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+
+from tests.docs.page import PAGES, REPOSITORY
+
+FORMATS = ("safetensors", "hf", "torch", "dcp")
+# In order. The first shows that a resumed run has the bits of one that was not stopped.
+CORE = [
+    "diff whole run --only model",
+    *(f"{command} run-mirror" for command in ("ls", "show", "verify")),
+    "copy run copied",
+    "prune copied --keep 1",
+    *(f"export run {to} --to {to} --only model" for to in FORMATS),
+    *(f"import {to} from-{to}" for to in FORMATS),
+    *(f"diff run from-{to} --only model" for to in FORMATS),
+]
+# Each fails before it makes a request, since the package that would make it is not there.
+COMMANDS = {
+    "ls s3://bucket/run": "cloud",
+    "copy run gs://bucket/run": "cloud",
+    "show tk://127.0.0.1:1": "peers",
+    "serve run --bind 127.0.0.1:0": "peers",
+}
+CALLS = {
+    "load('tensorkeep.integrations.accelerate')": "accelerate",
+    "load('tensorkeep.integrations.lightning')": "lightning",
+    "deepspeed.save_checkpoint(None, 'zero')": "deepspeed",
+    "deepspeed.load_checkpoint(None, 'zero')": "deepspeed",
+    "tk.load('az://container/run')": "cloud",
+    "tk.Checkpointer('s3://bucket/run', {})": "cloud",
+    "tk.Checkpointer('other', {}, mirror='s3://bucket/run')": "cloud",
+    "tk.load('tk://127.0.0.1:1')": "peers",
+    "tk.Checkpointer('other', {}, replicas=1)": "peers",
+    "wire.ChannelCache.get_stub('127.0.0.1:1', list)": "peers",
+}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder of packages: the wheel, and links to the installed ones that it requires."""
+    folder = tmp_path_factory.mktemp("site")
+    (wheel,) = WheelBuilder(str(REPOSITORY)).build(
+        directory=str(tmp_path_factory.mktemp("dist")), versions=["standard"]
+    )
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    waiting, seen = [*metadata.distributions(path=[str(folder)])], set()
+    while waiting:
+        for wanted in map(Requirement, waiting.pop().requires or ()):
+            if wanted.name not in seen and (not wanted.marker or wanted.marker.evaluate({"extra": ""})):
+                seen.add(wanted.name)
+                waiting.append(package := metadata.distribution(wanted.name))
+                for top in {file.parts[0] for file in package.files} - {"..", "__pycache__", *os.listdir(folder)}:
+                    (folder / top).symlink_to(package.locate_file(top))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def report(site, tmp_path_factory):
+    command = [sys.executable, "-S", "-P", Path(__file__).with_name("bare.py"), json.dumps([[*CORE, *COMMANDS], CALLS])]
+    settings = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=tmp_path_factory.mktemp("user"), env=settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def files(package):
+    return {p.relative_to(package) for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts}
+
+
+def test_the_wheel_has_every_file_of_the_package(site):
+    assert files(site / "tensorkeep") == files(REPOSITORY / "src/tensorkeep") >= {Path("py.typed")}
+
+
+def test_the_core_needs_no_extra(report, site):
+    assert Path(report["file"]).is_relative_to(site)
+    assert {line: report[line][1] for line in CORE if report[line][0]} == {}
+
+
+@pytest.mark.parametrize(("line", "extra"), COMMANDS.items())
+def test_a_command_that_needs_an_extra_names_the_install_command(report, line, extra):
+    status, complaint = report[line]
+    assert status == 1 and f'pip install ".[{extra}]"' in complaint
+
+
+@pytest.mark.parametrize(("code", "extra"), CALLS.items())
+def test_a_call_that_needs_an_extra_raises_an_import_error_with_the_install_command(report, code, extra):
+    is_ours, message = report[code]
+    assert is_ours and f'pip install ".[{extra}]"' in message, message
+
+
+def test_the_extras_that_errors_and_docs_name_are_those_of_the_project():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"].keys()
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
+    assert set(CALLS.values()) == extras - {"dev"}
+    assert set(re.findall(r'pip install "\.\[(\w+)\]"', text)) <= extras
