@@ -17,8 +17,8 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorkeep as tk
 from tensorkeep.engine.job import Job
@@ -214,6 +214,37 @@ def ranks_that_share_a_disk_are_one_node_and_one_node_is_enough_to_go_on(folder)
             check(state, 2)
             save(ckpt, state, 3)
     assert dist.get_rank() or any("makes no copies" in str(warning.message) for warning in caught)
+
+
+@case
+def a_run_goes_on_with_fewer_ranks_and_then_with_more(folder):
+    pair = dist.new_group([0, 1])
+    mesh = DeviceMesh("cpu", [0, 1])
+
+    def halves(step):
+        return {"sharded": distribute_tensor(whole(step), mesh, [Shard(1)], src_data_rank=None), "own": [step]}
+
+    with job(folder, "abc") as (ckpt, state):
+        save(ckpt, state, 1)
+    if dist.get_rank() < 2:
+        # Rank 0's old disk is left out, and still has the first checkpoint when it comes back.
+        os.chdir(folder / "cb"[dist.get_rank()])
+        state = halves(-1) | {"own": None}
+        with tk.Checkpointer("run", state, replicas=1, keep=1, group=pair) as ckpt, pytest.warns(match="bit for bit"):
+            assert ckpt.restore().step == 1
+            assert_same(state["sharded"].to_local(), halves(1)["sharded"].to_local())
+            assert state["own"] == [0, 1]
+            assert [held(folder, disk, 1) for disk in "bc"] == [[0, 1, 2]] * 2
+            state.update(halves(2))
+            ckpt.save(2)
+    once(shutil.rmtree, folder / "c")
+    with job(folder, "adb", keep=1) as (ckpt, state):
+        assert ckpt.restore(only=["sharded", "own"]).step == 2
+        assert_same((state["sharded"].full_tensor(), state["own"]), (whole(2), [2]))
+        assert sorted(rank for disk in "adb" for rank in held(folder, disk, 2)) == [0, 0, 1, 1]
+        save(ckpt, state, 3)
+    assert [listed(folder, disk) for disk in "adb"] == [["checkpoint_3"]] * 3
+    assert not list(folder.glob("*/run/*/*.draft"))
 
 
 @case

@@ -14,6 +14,7 @@ from msgspec.structs import astuple, replace
 
 from tensorkeep.engine import memory
 from tensorkeep.engine.crew import run_all
+from tensorkeep.engine.lossy import applies
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import codecs, dtypes, tree
 from tensorkeep.format.boxes import Box
@@ -73,8 +74,7 @@ class LossyPull(Pull):
         self._codec = line.address.codec
 
     def _is_coded(self, stored: Stored) -> bool:
-        # A scalar is often a count, such as Adam's step, which float16 holds only up to 2048.
-        return bool(stored.shape) and codecs.is_lossy(self._codec, stored.shape, stored.dtype)
+        return applies(self._codec, stored.shape, stored.dtype)
 
     def tree(self, rank: int | None = None) -> Tree:
         def mark(leaf: object) -> object:
