@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.foreign import locate
@@ -40,10 +40,10 @@ class Checkpoint:
 
     def _open(self) -> "Source":
         from tensorkeep.engine.native import Native
+        from tensorkeep.engine.source import Sourcing
 
-        # A store on another machine has ways of its own: a lossy wire, a second copy.
-        if own := getattr(self._store, "source", None):
-            return cast("Source", own(self._manifest))
+        if isinstance(self._store, Sourcing):
+            return self._store.source(self._manifest)
         return Native(self._store, self._manifest)
 
     @cached_property

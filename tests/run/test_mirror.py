@@ -234,6 +234,7 @@ def test_a_normal_exit_does_not_wait_for_ever_on_a_mirror_that_hangs(root, mirro
         assert process.exitcode == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*just before its commit")
 def test_a_kill_at_any_step_of_a_copy_leaves_the_mirror_good_and_the_next_run_finishes_it(tmp_path):
     def train(pipe):
         def fatal(function):

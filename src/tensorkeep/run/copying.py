@@ -14,7 +14,6 @@ from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import folder, stored
 from tensorkeep.run.stored import Advance, DataFile
-from tensorkeep.storage.files import explained, flush
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store
 
@@ -151,10 +150,7 @@ class _Delivery:
         return False
 
     def _adopt(self, name: str, size: int) -> None:
-        if isinstance(store := self._destination, LocalStore):
-            # The try that wrote it may have been killed before it synced it.
-            with explained("sync", store.path / name), open(store.path / name, "r+b") as file:
-                flush(file.fileno())
+        self._destination.adopt(name)
         self._advance(size)
 
     def _count(self, size: int) -> None:

@@ -34,13 +34,8 @@ class RootWriter:
     The files of an attempt stay for as long as it is in `in_use`, even once it is pruned or replaced.
     """
 
-    def __new__(cls, root, rules, start_over, mirror=None, *, in_use=()):  # SHIM
-        from tensorkeep.run.mirror.writer import MirroredWriter
-
-        return MirroredWriter(root, rules, start_over, mirror) if mirror else super().__new__(cls)
-
     def __init__(
-        self, root: Store, rules: Sequence[Policy] | None, start_over: bool, mirror=None, *, in_use: Container[str] = ()
+        self, root: Store, rules: Sequence[Policy] | None, start_over: bool, *, in_use: Container[str] = ()
     ) -> None:
         self.claim = Claim(root)
         # The next commit comes after this number. A commit above it is another writer's.

@@ -1,1 +1,0 @@
-from tensorkeep.run.mirror.root import MirrorRoot  # noqa
