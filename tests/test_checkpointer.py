@@ -258,3 +258,16 @@ def test_one_save_replaces_a_checkpoint_and_refuses_anything_else(tmp_path):
     with pytest.raises(tk.StorageError, match="not a root"):
         tk.Checkpointer(tmp_path / "one", weights(), start_over=True).save(1)
     assert contents(tmp_path) == before
+
+
+def test_a_bare_loader_is_told_how_to_become_resumable(root):
+    with pytest.raises(tk.UnsupportedError, match=r"data is a DataLoader.*tk\.resumable"):
+        tk.save({"data": torch.utils.data.DataLoader([1, 2])}, root)
+
+
+@pytest.mark.parametrize("save", [tk.save, lambda state, path: tk.Checkpointer(path, state).save()])
+def test_a_file_in_the_place_of_a_folder_is_named_and_left_alone(save, tmp_path):
+    (old := tmp_path / "model.pt").write_bytes(b"old")
+    with pytest.raises(tk.StorageError, match=r"model\.pt is a file"):
+        save({"a": torch.ones(1)}, old)
+    assert old.read_bytes() == b"old"

@@ -67,6 +67,14 @@ def test_1_everything_is_durable_before_the_manifest_appears_and_that_before_the
         assert happen_in_order(calls, ("mkdir", made), ("fsync", made.parent), commit), made
 
 
+def test_1_a_root_that_the_script_has_made_gets_a_durable_name(tmp_path, monkeypatch):
+    root = tmp_path / "runs" / "first"
+    root.mkdir(parents=True)
+    with journal(monkeypatch) as calls, tk.Checkpointer(root, weights()) as ckpt:
+        ckpt.save(1).result()
+    assert {("fsync", root), ("fsync", root.parent), ("fsync", tmp_path)} <= set(calls)
+
+
 def test_1_saving_a_step_again_rewrites_no_file_and_deletes_the_old_ones_last(root, tmp_path, monkeypatch):
     folder = fill(root, [1]) / "checkpoint_1"
     old = contents(shutil.copytree(folder, tmp_path / "links", copy_function=os.link))

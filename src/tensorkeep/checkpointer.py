@@ -75,6 +75,7 @@ class Checkpointer:
             from tensorkeep.peers.replicas.team import Replicas
 
             self._replicas = Replicas(self._place, self._ranks, positive(replicas, "replicas"), reuse)
+            self._place = self._replicas.place
         store = self._replicas.root if self._replicas else self._place.store
         self._mirror = Courier(store, MirrorRoot(second, rules, reuse), self._ranks.timeout) if second else None
         self._writer = (

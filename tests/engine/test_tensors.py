@@ -166,3 +166,13 @@ def test_torch_defaults_do_not_change_what_is_saved_or_loaded(root):
         tk.save(state, root)
         loaded = tk.load(root)
     assert_same(loaded, state)
+
+
+def test_views_that_begin_at_one_address_are_tied_only_where_they_are_equal(root):
+    base = torch.arange(9.0).view(3, 3)
+    state = {"whole": base, "row": base[0], "turned": base.t(), "row again": base[0], "whole again": base[:]}
+    tk.save(state, root)
+    loaded = tk.load(root)
+    assert_same(loaded, state)
+    assert loaded["row again"] is loaded["row"] and loaded["whole again"] is loaded["whole"]
+    assert len({tensor.data_ptr() for tensor in loaded.values()}) == 3

@@ -82,22 +82,13 @@ def encode(chunk: memoryview, codec: str, dtype: torch.dtype, cuts: list[Shape],
         parts = codecs.approximate(tensor, codec, name)
         wiped, nonzero = codecs.count_lost(tensor, codecs.decode(codec, parts, dtype))
         lost, counted = lost + wiped, counted + nonzero
-        pieces += map(_bytes, parts.values())
+        pieces += codecs.payload_of(parts)
     return b"".join(pieces), lost, counted
 
 
 def decode(data: memoryview, codec: str, dtype: torch.dtype, cuts: list[Shape], into: memoryview) -> None:
-    read = written = 0
     for shape in cuts:
-        parts = {}
-        for name, (extent, kind) in codecs.layout(codec, shape, dtype).items():
-            length = math.prod(extent) * kind.itemsize
-            parts[name] = memory.as_tensor(data[read : read + length], kind).view(extent)
-            read += length
-        decoded = _bytes(codecs.decode(codec, parts, dtype))
-        into[written : written + len(decoded)] = decoded
-        written += len(decoded)
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+        layout = codecs.layout(codec, shape, dtype)
+        (decoded,) = codecs.payload_of({"values": codecs.decode(codec, codecs.parts_of(data, layout), dtype)})
+        into[: len(decoded)] = decoded
+        data, into = data[codecs.nbytes(layout) :], into[len(decoded) :]

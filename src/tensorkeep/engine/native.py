@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from tensorkeep.engine import spans
-from tensorkeep.engine.arena import BLOCK, Slot
+from tensorkeep.engine.arena import Slot
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.format import boxes, codecs, dtypes, index, manifest, values
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, File, Index, Shard, Tensor
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import PAGE, Reader, Store
 
 
@@ -28,8 +27,7 @@ class Native:
         self._names: dict[int, list[str]] = {}
         self._files: dict[str, File] = {}
         self._checked: set[str] = set()
-        # A request over a network costs a round trip. From a disk, smaller ones stay in the processor's cache.
-        self._span = BLOCK // 4 if isinstance(store, LocalStore) else BLOCK
+        self._span = store.request
 
     def _where(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -187,7 +185,7 @@ class Native:
             with noting():
                 wants = defaultdict(list)
                 for shard in self._index(rank).shards:
-                    wants[self._file(rank, shard.file)].append(spans.Want(shard, shard.start, shard.stop, []))
+                    wants[self._file(rank, shard.file)].append(spans.Want(shard, shard.start, shard.stop))
                 for name, wanted in wants.items():
                     with noting():
                         self._open(name).close()

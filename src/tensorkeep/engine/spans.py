@@ -20,6 +20,13 @@ from tensorkeep.storage.store import PAGE, Reader
 
 # Unpacking is work for the cores, and each thread holds two blocks.
 _UNPACK_THREADS = 16
+# For more tensors in a span, a system call for each costs more than a second copy.
+_MOST_STRAIGHT = 16
+
+# Bytes `first` to `last` of a file, and the address that they go to in one plain copy.
+_Stretch = tuple[int, int, int]
+# Is told the file and the shard.
+OnDamage = Callable[[str, Shard], None]
 
 
 class Want(msgspec.Struct, gc=False):
@@ -28,7 +35,20 @@ class Want(msgspec.Struct, gc=False):
     shard: Shard
     start: int
     stop: int
-    reads: list[tuple[Read, Box]]
+    stretches: list[_Stretch] = []
+    # Each with its overlap with the shard.
+    others: list[tuple[Read, Box]] = []
+
+    @property
+    def is_read(self) -> bool:
+        """If not, it is only verified."""
+        return bool(self.stretches or self.others)
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether all of it goes to one place, as it is stored."""
+        is_plain = len(self.stretches) == 1 and not self.others and not self.shard.packing
+        return is_plain and self.stretches[0][:2] == (self.start, self.stop)
 
 
 @dataclass
@@ -54,17 +74,19 @@ class Span:
 
 def want(shard: Shard, reads: list[tuple[Read, Box]]) -> Want:
     """Each read comes with its overlap with the shard."""
-    if reads[0][1] == shard.box:
-        return Want(shard, shard.start, shard.stop, reads)
-    itemsize, spans = reads[0][0].stored.dtype.itemsize, [overlap.span(shard.box) for _, overlap in reads]
-    start = shard.start + min(first for first, _ in spans) * itemsize
-    stop = shard.start + max(last for _, last in spans) * itemsize
-    return Want(
-        shard,
-        max(start - start % shard.chunk, shard.start),
-        min(stop + -stop % shard.chunk, shard.stop),
-        reads,
-    )
+    wanted = Want(shard, shard.start, shard.stop)
+    if reads[0][1] != shard.box:
+        itemsize, spans = reads[0][0].stored.dtype.itemsize, [overlap.span(shard.box) for _, overlap in reads]
+        start = shard.start + min(first for first, _ in spans) * itemsize
+        stop = shard.start + max(last for _, last in spans) * itemsize
+        wanted.start = max(start - start % shard.chunk, shard.start)
+        wanted.stop = min(stop + -stop % shard.chunk, shard.stop)
+    for read, overlap in reads:
+        if stretch := _stretch(shard, read, overlap):
+            wanted.stretches.append(stretch)
+        else:
+            wanted.others.append((read, overlap))
+    return wanted
 
 
 def join(file: str, wants: Iterable[Want], size: int) -> list[Span]:
@@ -84,7 +106,7 @@ def join(file: str, wants: Iterable[Want], size: int) -> list[Span]:
 def read(
     spans: Sequence[Span],
     open_file: Callable[[str], Reader],
-    on_damage: Callable[[str, Shard], None],
+    on_damage: OnDamage,
     threads: int,
     progress: Callable[[int], None] = lambda size: None,
 ) -> None:
@@ -93,22 +115,28 @@ def read(
     left = dict.fromkeys((span.file for span in spans), 0)
     for span in spans:
         left[span.file] += 1
-    lock, scratch = threading.Lock(), threading.local()
+    locks, scratch = {file: threading.Lock() for file in left}, threading.local()
     room = max((span.stop - span.start for span in spans), default=0) + 2 * PAGE
 
+    def slot(name: str) -> memoryview:
+        if name not in vars(scratch):
+            setattr(scratch, name, Slot(room))
+        view: memoryview = getattr(scratch, name).view
+        return view
+
     def work(span: Span) -> None:
-        if not hasattr(scratch, "slot"):
-            scratch.slot = Slot(room)
-        with lock:
+        with locks[span.file]:
             if span.file not in readers:
                 readers[span.file] = open_file(span.file)
-        start, stop = span.stored()
-        data = readers[span.file].read(start, stop - start, scratch.slot.view)
-        if span.is_packed and not hasattr(scratch, "plain"):
-            scratch.plain = Slot(room)
-        _deliver(span, data, scratch.plain.view if span.is_packed else data, on_damage)
+        reader, (start, stop) = readers[span.file], span.stored()
+        if not _read_straight(span, reader, on_damage):
+            data = slot("stored")[: stop - start]
+            # A check of the files must see the disk, not a copy in memory.
+            if not (span.wants[0].is_read and reader.read_cached(start, data)):
+                data = reader.read(start, stop - start, slot("stored"))
+            _deliver(span, start, data, slot("plain") if span.is_packed else data, on_damage)
         progress(stop - start)
-        with lock:
+        with locks[span.file]:
             left[span.file] -= 1
             if not left[span.file]:
                 readers.pop(span.file).close()
@@ -122,35 +150,44 @@ def read(
             reader.close()
 
 
-def _deliver(span: Span, stored: memoryview, data: memoryview, on_damage: Callable[[str, Shard], None]) -> None:
-    """`data` is `stored` itself, or room to unpack that into."""
-    base, (origin, _) = span.start, span.stored()
+def _read_straight(span: Span, reader: Reader, on_damage: OnDamage) -> bool:
+    """From a file that is in memory, chunks are copied just once, and verified where they have landed."""
+    if len(span.wants) > _MOST_STRAIGHT or not all(wanted.is_straight for wanted in span.wants):
+        return False
+    for wanted in span.wants:
+        shard, (first, _, target) = wanted.shard, wanted.stretches[0]
+        for low, high in index.chunks(max(first, span.start), min(wanted.stop, span.stop), shard.chunk):
+            chunk = memory.view_at(target + low - first, high - low)
+            if not reader.read_cached(low, chunk):
+                return False
+            if xxhash.xxh3_128_digest(chunk) != shard.checksum(low):
+                on_damage(span.file, shard)
+    return True
+
+
+def _deliver(span: Span, origin: int, stored: memoryview, data: memoryview, on_damage: OnDamage) -> None:
+    """`stored` begins at byte `origin` of the file. `data` is `stored` itself, or room to unpack that into."""
+    base = span.start
     address = memory.address(data) - base
     for wanted in span.wants:
         shard = wanted.shard
         start, stop = max(wanted.start, base), min(wanted.stop, span.stop)
-        direct, rest = [], []
-        for read, overlap in wanted.reads:
-            if stretch := _stretch(shard, read, overlap):
-                direct.append(stretch)
-            else:
-                rest.append((read, overlap))
         for low, high in index.chunks(start, stop, shard.chunk):
             begin, end = shard.stored(low, high)
             chunk = stored[begin - origin : end - origin]
             if (
                 len(chunk) < end - begin
                 or xxhash.xxh3_128_digest(chunk) != shard.checksum(low)
-                or (shard.packing and wanted.reads and not _unpack(shard, low, chunk, data[low - base : high - base]))
+                or (shard.packing and wanted.is_read and not _unpack(shard, low, chunk, data[low - base : high - base]))
             ):
                 on_damage(span.file, shard)
                 break
             # Copied now, while hashing has left it in the cache.
-            for first, last, target in direct:
+            for first, last, target in wanted.stretches:
                 if (begin := max(first, low)) < (end := min(last, high)):
                     memory.move(target + begin - first, address + begin, end - begin)
         else:
-            for read, overlap in rest:
+            for read, overlap in wanted.others:
                 _place(shard, data[start - base : stop - base], start, read, overlap)
 
 
@@ -162,8 +199,7 @@ def _unpack(shard: Shard, start: int, chunk: memoryview, into: memoryview) -> bo
     return True
 
 
-def _stretch(shard: Shard, read: Read, overlap: Box) -> tuple[int, int, int] | None:
-    """The file's bytes and the address that they go to, where that is one plain copy."""
+def _stretch(shard: Shard, read: Read, overlap: Box) -> _Stretch | None:
     into = read.into
     if into.dtype != read.stored.dtype or not memory.is_flat(into):
         return None

@@ -16,7 +16,6 @@ from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
 from tensorkeep.state import fence, generators, wrappers
 from tensorkeep.state.leaves import Leaf, Leaves, Motion, Role, Use
-from tensorkeep.state.leaves import tie_key as tie_key
 from tensorkeep.state.sharded import Sharded, Window
 from tensorkeep.state.survey import Survey
 from tensorkeep.state.wrappers import PerRank

@@ -1,6 +1,7 @@
 """A store that is a folder of a mounted file system."""
 
 import errno
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -120,6 +121,7 @@ class LocalStore:
 
     def lock(self) -> Callable[[], None]:
         self._make()
+        self._sync_way()
         with explained("lock", self.path):
             return lock.acquire(self.path)
 
@@ -132,6 +134,13 @@ class LocalStore:
             with explained("create", self.path):
                 self.path.mkdir(exist_ok=True)
             parent.sync()
+
+    def _sync_way(self) -> None:
+        """Whoever made the folder, or one above it, may not have made its name durable."""
+        here = self.path.resolve()
+        for folder in itertools.takewhile(lambda folder: not os.path.ismount(folder), (here, *here.parents)):
+            if os.access(folder.parent, os.R_OK | os.W_OK):
+                LocalStore(folder.parent).sync()
 
     def _refuse_file(self) -> None:
         if os.path.isfile(self.path):
