@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint bench torture fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/tensorkeep demo
@@ -22,6 +22,13 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+torture: $(VENV)/.dev
+	$(BIN)/python -m torture $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(INSTALL) atheris
+	$(BIN)/python -m fuzz $(ARGS)
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

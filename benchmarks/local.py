@@ -96,13 +96,20 @@ def main(argv):
         "Both run after the others. dcp-async restores as dcp does. Memory is the peak of resident pages:\n"
         "torch.load and safetensors map their file, and those pages count, though the kernel can drop them."
     )
+
+    def first_over_later(field):
+        return getattr(first[OURS], field) / getattr(later[OURS], field) if OURS in first else None
+
     report.targets(
         [
             Target("time in save / DCP async", ratio(blocked, OURS, "dcp-async"), 0.35),
             Target('time in save, overlap="all" / torch.save', ratio(blocked, ALL, "torch.save"), 0.01),
-            Target("until durable / bare disk", ratio(durable, OURS, BARE), 1.35),
+            Target('time in save, overlap="all"', blocked.get(ALL), 0.003, seconds),
+            Target("first save / a later one: time in save", first_over_later("blocked"), 1.5),
+            Target("first save / a later one: until durable", first_over_later("durable"), 1.5),
+            Target("until durable / bare disk", ratio(durable, OURS, BARE), 1.15),
             Target("until durable / best peer", ratio(durable, OURS, *PEERS), 1),
-            Target("cold restore / bare disk", ratio(restore, OURS, BARE), 1.35),
+            Target("cold restore / bare disk", ratio(restore, OURS, BARE), 1.15),
             Target("cold restore / best peer", ratio(restore, OURS, *PEERS), 1),
             Target("CPU time of a save / best peer", ratio(cpu, OURS, *PEERS), 0.5),
             Target("extra memory, save", save_memory.get(OURS), 1.05 * size, mebibytes),

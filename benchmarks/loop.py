@@ -1,8 +1,8 @@
 """Training time lost per save in a real loop: GPT-2 124M, AdamW, and a DataLoader with workers.
 
-A round times plain steps, then a save and every step until it is durable. The loss is what the
-second part took beyond as many plain steps: the call, waits in step(), and the background work's
-share of the cores. Training on the CPU leaves no core free, so this is the hard case.
+It saves every 10 steps. The loss is what the call and the steps until the save is durable took beyond
+as many plain steps, which are the others of those ten: the call, waits in step(), and the background
+work's share of the cores. Training on the CPU leaves no core free, so this is the hard case.
 """
 
 import statistics
@@ -16,13 +16,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.harness import disk, gpt2, options, process, report
 from benchmarks.harness.contenders import CONTENDERS
-from benchmarks.harness.report import seconds
+from benchmarks.harness.report import Target, ratio, seconds
 from benchmarks.harness.trial import column, combine
 
-NAMES = ["tensorkeep", "tensorkeep-all", "torch.save", "dcp-async"]
+OURS, ALL = "tensorkeep", "tensorkeep-all"
+PEERS = ["torch.save", "safetensors", "dcp-async"]
 TOKENS = 32
 WORKERS = 2
-PLAIN_STEPS = 3
+EVERY = 10
+LEAST_PLAIN_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -44,20 +46,24 @@ class Trial:
         self._tool.save(0).result()
         # The workers fork when the tool has its staging memory, as they do in every epoch but the first.
         self._batches = iter(DataLoader(tokens, shuffle=True, num_workers=WORKERS, multiprocessing_context="fork"))
-        self._train()
+        disk.evict(folder)
+        for _ in range(LEAST_PLAIN_STEPS):
+            self._train()
 
     def round(self):
-        disk.empty(self._folder)
-        step, optimizer = map(statistics.median, zip(*[self._train() for _ in range(PLAIN_STEPS)], strict=True))
         start = time.perf_counter()
         future = self._tool.save(self._step)
         in_save = time.perf_counter() - start
         steps = [self._train()]
         while not future.done():
             steps.append(self._train())
-        lost = time.perf_counter() - start - step * len(steps)
+        taken = time.perf_counter() - start
         future.result()
-        return Round(step, lost, in_save, steps[0][1] - optimizer)
+        # A page cache that only grows would make the tools that use it pay for fresh memory.
+        disk.evict(self._folder)
+        plain = [self._train() for _ in range(max(EVERY - len(steps), LEAST_PLAIN_STEPS))]
+        step, optimizer = map(statistics.median, zip(*plain, strict=True))
+        return Round(step, taken - step * len(steps), in_save, steps[0][1] - optimizer)
 
     def close(self):
         del self._batches
@@ -78,7 +84,7 @@ class Trial:
 
 
 def main(argv):
-    args = options.parser(__doc__, rounds=3, contenders=NAMES).parse_args(argv)
+    args = options.parser(__doc__, rounds=5, contenders=[OURS, ALL, *PEERS]).parse_args(argv)
     config = gpt2.Config.of(args.tiny)
     report.heading(
         f"loop: {config.title()}, {TOKENS} tokens a step, {WORKERS} loader workers, medians of {args.rounds}"
@@ -91,16 +97,23 @@ def main(argv):
     median, least, most = (
         {name: combine(rounds, how) for name, rounds in samples.items()} for how in (statistics.median, min, max)
     )
+    lost = column(median, "lost")
     report.measures(
         args.only,
         [
-            ("training time lost per save", column(median, "lost"), seconds),
+            ("training time lost per save", lost, seconds),
             ("  least", column(least, "lost"), seconds),
             ("  most", column(most, "lost"), seconds),
             ("time in save", column(median, "in_save"), seconds),
             ("extra time in the next step()", column(median, "in_optimizer"), seconds),
             ("a plain training step", column(median, "plain_step"), seconds),
         ],
+    )
+    report.targets(
+        [
+            Target("time lost / best peer", ratio(lost, OURS, *PEERS), 0.5),
+            Target('time lost, overlap="all" / best peer', ratio(lost, ALL, *PEERS), 0.25),
+        ]
     )
 
 

@@ -19,6 +19,6 @@ def test_local_suite_measures_every_target_draws_its_chart_and_cleans_up(tmp_pat
     )
 
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 10
+    assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 13
     assert chart.read_bytes().startswith(b"\x89PNG")
     assert list(tmp_path.iterdir()) == [chart]

@@ -71,6 +71,15 @@ def evict(folder):
         os.close(fd)
 
 
+def preload(folder):
+    """Bring the folder's files into the page cache."""
+    block = bytearray(_BLOCK)
+    for path in files(folder):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+
 def empty(folder):
     """Delete what the folder holds, and let the disk finish with that before anything is timed."""
     size = sum(path.stat().st_size for path in files(folder))

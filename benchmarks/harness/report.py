@@ -37,9 +37,9 @@ class Target:
 
 
 def ratio(values, name, *others):
-    """`name`'s value over the least of the others', or `None` if either side did not run."""
+    """`name`'s value over the least of the others', or `None` if either side did not run or noise has left nothing."""
     rivals = [values[other] for other in others if other in values]
-    return values[name] / min(rivals) if name in values and rivals else None
+    return values[name] / min(rivals) if name in values and min(rivals, default=0) > 0 else None
 
 
 def heading(title):

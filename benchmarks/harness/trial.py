@@ -165,14 +165,17 @@ class Heat(ExitStack):
         names = [name for name in self._teams if name != "dcp-async" or "dcp" not in self._teams]
         return {name: self._teams[name].call("fingerprint")[0] for name in names}
 
-    def restores(self, rounds, expected, *, fresh_optimizer=False):
-        """Samples of the contenders in `expected`: from a cold page cache, into zeroed tensors, checked."""
+    def restores(self, rounds, expected, *, fresh_optimizer=False, cached=False):
+        """Samples of the contenders in `expected`: from a cold page cache or a warm one, into zeros, checked."""
         samples = {name: [] for name in self._teams if name in expected}
         for _ in range(rounds):
             for name in samples:
                 team = self._teams[name]
+                if cached:
+                    disk.preload(self._folder / name)
                 samples[name].append(combine(team.call("restore", fresh_optimizer), max))
-                disk.evict(self._folder / name)
+                if not cached:
+                    disk.evict(self._folder / name)
                 if team.call("fingerprint")[0] != expected[name]:
                     raise AssertionError(f"{name} did not restore what it saved")
         return samples
