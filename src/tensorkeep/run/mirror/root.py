@@ -36,9 +36,10 @@ class MirrorRoot:
         # Whether `found` can be gone by. After a failure, anything may have happened.
         self._is_current = False
         self._rejected: set[Key] = set()
-        # Where this run went on from. A later commit that is not among its checkpoints is another writer's.
+        # Where this run went on from. A later commit that is neither in the root nor known is another writer's.
         self._base = 0
-        self._ours: set[Key] = set()
+        self._local: set[Key] = set()
+        self._known: set[Key] = set()
 
     def survey(self) -> History:
         self._surveyed = None
@@ -86,7 +87,7 @@ class MirrorRoot:
 
         Those are the ones that would stay if `keep` had no `Last`: a count is made up by later saves.
         """
-        self._ours |= _keys(local)
+        self._local = _keys(local)
         both = history.current(history.together([History(list(local)), self.found]).records)
         rules = [rule for rule in self._rules or () if not isinstance(rule, Last)]
         wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected)) - _keys(self.found.records)
@@ -99,6 +100,7 @@ class MirrorRoot:
         spared = {record.folder, *(other.folder for other in later)}
         found = self._look(again=record.folder)
         self._is_current = False
+        self._known.add(record.key)
         if self._store.has_lock:
             # Copies that were given up must not fill the disk that this one needs.
             self._tidy([], set(keep.leftovers(found, self._rules)) - spared)
@@ -116,13 +118,14 @@ class MirrorRoot:
         """The mirror as it is now. Of the manifests that are known, only the one in `again` is read."""
         known = [record for record in self.found.records if record.folder != again]
         found = history.scan(self._store, known) if self._is_current else self._list()
+        ours = self._known | self._local
         for record in found.records:
-            if record.manifest.sequence > self._base and record.key not in self._ours:
+            if record.manifest.sequence > self._base and record.key not in ours:
                 raise StorageError(
                     f"{self.location} has {record.folder} from another writer or an earlier run. Stop any other "
                     "writer, then call restore() to go on from the newest of both roots, or pass another mirror."
                 )
-        self.found, self._is_current = found, True
+        self.found, self._is_current, self._known = found, True, _keys(found.records)
         return found
 
     def _tidy(self, doomed: Iterable[Record], leftovers: Iterable[str]) -> None:
