@@ -43,6 +43,18 @@ def preempted(make, **options):
     assert (count, len(caught)) == (12, 2)
 
 
+def served():
+    """The program's other children still end on SIGTERM."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "tensorkeep.state.data"])
+    preempted(DataLoader, multiprocessing_context=context)
+    context.set_forkserver_preload([])
+    other = context.Process(target=time.sleep, args=(600,))
+    other.start()
+    other.terminate()
+    other.join()
+
+
 def saving():
     """Is preempted after its third batch, and checks what a later run would get."""
     loaders = [tk.resumable(DataLoader(range(12), num_workers=2, persistent_workers=True)) for _ in "12"]
@@ -79,6 +91,7 @@ def killed():
 JOBS = {
     "fork": lambda: preempted(DataLoader),
     "spawn": lambda: preempted(DataLoader, multiprocessing_context="spawn"),
+    "forkserver": served,
     "subclass": lambda: preempted(Doubling),
     "saving": saving,
     "exit": stuck,

@@ -31,7 +31,7 @@ def run(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("job", ["fork", "spawn", "subclass"])
+@pytest.mark.parametrize("job", ["fork", "spawn", "forkserver", "subclass"])
 def test_workers_outlive_signals_to_the_whole_group(run, job):
     assert run(job) == ("0", "0", "")
 

@@ -310,3 +310,17 @@ def test_a_sampler_that_cannot_be_repeated_is_reported():
 
     with pytest.warns(UserWarning, match="Endless gave other indices"):
         iter(loader)
+
+
+def test_a_batch_that_was_interrupted_while_loading_is_not_counted(tmp_path):
+    def collate(samples):
+        if samples == [2]:
+            raise KeyboardInterrupt
+        return samples[0]
+
+    loader = numbers(5, collate_fn=collate)
+    with pytest.raises(KeyboardInterrupt):
+        take(loader)
+    save(tmp_path, loader)
+
+    assert take(restored(tmp_path, numbers(5))) == [2, 3, 4]

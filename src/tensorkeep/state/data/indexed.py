@@ -182,8 +182,14 @@ class Indexed:
         fetch = _Fetch(self._loader, self._order.batched)
 
         def load(number: int, indices: Any) -> Any:
-            progress.consume(number, fetch.size(indices))
-            return fetch.batch(indices)
+            # Counted only afterwards: a save on Ctrl-C or from a signal handler may come while it is being loaded.
+            try:
+                batch, size = fetch.run(indices)
+            except Exception:
+                progress.consume(number, fetch.size(indices))
+                raise
+            progress.consume(number, size)
+            return batch
 
         return Pass(pinned(starmap(load, tasks), self._loader), position)
 

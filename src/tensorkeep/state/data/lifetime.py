@@ -11,8 +11,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -30,23 +30,40 @@ def starting_workers(context: BaseContext | None) -> Iterator[None]:
         yield
         return
     method = (context or multiprocessing).get_start_method()
-    if method == "forkserver":
-        # Started under the mask, the server would hand it to every later child of this program.
-        forkserver.ensure_running()
     others = set(multiprocessing.active_children())
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
-        if method == "spawn":
+        if method != "fork":
             # Starting the tracker unblocks SIGTERM, so it must not start along with a worker.
             resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        yield
+        with _own_fork_server() if method == "forkserver" else nullcontext():
+            yield
     finally:
         for worker in set(multiprocessing.active_children()) - others:
             # At exit, multiprocessing goes straight to this object and then waits without limit.
             handle = worker._popen  # type: ignore[attr-defined]
             handle.terminate = partial(_kill, weakref.proxy(handle))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _own_fork_server() -> Iterator[None]:
+    """Workers end with their server, so it must hold the signals too. The program's own would pass that on to all."""
+    module: Any = forkserver
+    server, connect = _fork_server(os.getpid()), module.connect_to_new_process
+    server.set_forkserver_preload(module._forkserver._preload_modules)
+    module.connect_to_new_process = server.connect_to_new_process
+    try:
+        yield
+    finally:
+        module.connect_to_new_process = connect
+
+
+@cache
+def _fork_server(process: int) -> forkserver.ForkServer:
+    """One for each process: a forked child cannot look after its parent's."""
+    return forkserver.ForkServer()
 
 
 @contextmanager

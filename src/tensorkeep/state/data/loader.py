@@ -35,7 +35,7 @@ def resumable(loader: Iterable[Batch]) -> "Resumable[Batch]":
         return Resumable(loader, Indexed(loader, Order.of(loader)))
     if not isinstance(loader, Iterable) or (isinstance(loader, Iterator) and not has_state(loader)):
         raise UnsupportedError(
-            f"resumable needs a DataLoader or another iterable that can start again, not a "
+            f"resumable needs a DataLoader or another iterable that can start again, not an object of type "
             f"{type(loader).__name__}. Pass the loader itself, and iterate over the result."
         )
     return Resumable(loader, Streamed(loader, opaque=True))
