@@ -1,7 +1,8 @@
 """What `tk.resumable` adds to a loader's time per batch, and how long a resume deep in a pass takes.
 
 The bare and the wrapped loader take turns at short passes, with nothing done between batches.
-Workers are persistent, so their start is not counted. The overhead is the median of the pairs' ratios.
+Workers are persistent, so their start is not counted, and are replaced every few passes. The overhead is the median of
+the pairs' ratios.
 """
 
 import random
@@ -19,6 +20,9 @@ from benchmarks.harness import options, report
 from benchmarks.harness.report import Target, seconds
 
 BATCH = 32
+# How often a worker's allocator hands pages back is settled by chance at its start, and sways its speed by several
+# percent for as long as it lives.
+PASSES_PER_LOADER = 3
 
 
 class Rows(Dataset):
@@ -91,13 +95,15 @@ def per_batch(loader):
 
 def overhead(kind, own_sampler, batches, workers, rounds):
     """Seconds per batch of the bare loader and the wrapped one, and the share that wrapping adds."""
-    bare = loader_of(kind, own_sampler, batches, workers)
-    wrapped = tk.resumable(loader_of(kind, own_sampler, batches, workers))
-    times = {bare: [], wrapped: []}
-    for turn in range(rounds + 1):
-        for loader in (bare, wrapped) if turn % 2 else (wrapped, bare):
-            times[loader].append(per_batch(loader))
-    before, after = times[bare][1:], times[wrapped][1:]
+    before, after = [], []
+    for turn in range(rounds):
+        if turn % PASSES_PER_LOADER == 0:
+            bare = loader_of(kind, own_sampler, batches, workers)
+            wrapped = tk.resumable(loader_of(kind, own_sampler, batches, workers))
+            for loader in (bare, wrapped) if turn % 2 else (wrapped, bare):
+                per_batch(loader)
+        for loader, times in ((bare, before), (wrapped, after))[:: 1 if turn % 2 else -1]:
+            times.append(per_batch(loader))
     ratios = [new / old for old, new in zip(before, after, strict=True)]
     return statistics.median(before), statistics.median(after), statistics.median(ratios) - 1
 
