@@ -136,3 +136,10 @@ def test_looking_for_them_and_asking_for_help_import_no_torch(root):
     )
     done = subprocess.run([sys.executable, "-c", code, fill(root, "ckpt_1.pt")], capture_output=True, text=True)
     assert done.returncode == 0 and "--max-shard-size" in done.stdout, done.stderr
+
+
+def test_an_empty_latest_is_said_to_be_empty(root):
+    root.mkdir()
+    (root / "latest").write_text("\n")
+    with pytest.raises(tk.CorruptError, match="latest is damaged: it is empty"):
+        tk.load(root)

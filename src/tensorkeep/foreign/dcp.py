@@ -16,10 +16,12 @@ from tensorkeep.foreign.tensors import Joined, Pieces, View
 from tensorkeep.format import boxes, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Tree
+from tensorkeep.format.values import NESTING_LIMIT
 
 # Lightning keeps here what is neither module nor optimizer.
 _BESIDE = "meta.pt"
 _ZSTANDARD = "stream.zstd/1"
+_DEEPEST = NESTING_LIMIT - 10
 
 
 def read(folder: Folder) -> Tree:
@@ -107,8 +109,8 @@ def _decompress(item: Region, transform: str, where: str, cursor: Cursor) -> Reg
 
 
 def _put(node: Tree, keys: tuple[Any, ...], value: Any) -> None:
-    if len(keys) > 90:
-        raise ValueError("its values are nested more than 90 deep")
+    if len(keys) > _DEEPEST:
+        raise ValueError(f"its values are nested more than {_DEEPEST} deep")
     for key in keys[:-1]:
         node = node.setdefault(key, {})
     node[keys[-1]] = value

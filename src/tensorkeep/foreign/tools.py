@@ -84,6 +84,8 @@ def _deepspeed(folder: Folder) -> tuple[Tree, Any]:
     if not locate.has_latest(folder.listing):
         return {}, None
     with folder.text(locate.LATEST) as text:
+        if not text.strip():
+            raise ValueError("it is empty, and should name a folder beside it. Pass the path of that folder")
         tag = folder.child(text.strip())
     if any(tag.listing):
         return deepspeed.read(tag)

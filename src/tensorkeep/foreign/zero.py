@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkeep.foreign import tensors
 from tensorkeep.foreign.tensors import Joined, Lazy, View
+from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.tree import Tree
 
@@ -107,6 +108,4 @@ def _own(value: Any) -> Any:
     """A group has one step count. Were its parameters' tied, each would count the steps of all."""
     if not isinstance(value, View):
         return value
-    return Joined(
-        value.dtype, value.shape, lambda: [(Box((0,) * len(value.shape), value.shape), tensors.at_hand(value))]
-    )
+    return Joined(value.dtype, value.shape, lambda: [(boxes.whole(value.shape), tensors.at_hand(value))])

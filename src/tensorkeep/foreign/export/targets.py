@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
@@ -25,7 +25,7 @@ Target = Literal["safetensors", "hf", "torch", "dcp"]
 # Is given the number of bytes to come, and yields the call that counts them.
 Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
-_TARGETS = ("safetensors", "hf", "torch", "dcp")
+_TARGETS = get_args(Target)
 _SHORT = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "float": "float32"}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 

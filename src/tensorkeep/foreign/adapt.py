@@ -1,1 +1,0 @@
-from tensorkeep.state.fit.adapt import adapt as adapt
