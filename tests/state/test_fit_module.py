@@ -305,3 +305,16 @@ def test_an_expanded_buffer_gets_memory_of_its_own(root, is_hooked):
     tk.save({"model": old}, root)
     tk.restore({"model": new}, root)
     assert_same(weights(new), weights(old))
+
+
+def test_a_state_dict_that_is_patched_onto_a_module_and_gives_copies_is_loaded(tmp_path):
+    def patched():
+        model = net("a")
+        model.state_dict = lambda: {key: value.clone() for key, value in nn.Module.state_dict(model).items()}
+        return model
+
+    stored, model = weights(saved({"model": patched()}, tmp_path)["model"]), patched()
+
+    tk.restore({"model": model}, tmp_path)
+
+    assert_same(weights(model), stored)

@@ -1,4 +1,5 @@
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import tensorkeep as tk
+from tensorkeep.engine import collector
 from tests.state.nets import lists, moments, net, saved, step, weights, with_adam
 from tests.training import assert_same
 
@@ -208,3 +210,95 @@ def test_models_with_and_without_embeddings_load_into_one_another(root, family, 
         if stored == wanted:
             assert_same(weights(new.model), weights(old.model))
         assert all(p.isfinite().all() for p in new.model.parameters())
+
+
+def test_a_count_of_steps_stays_the_same_tensor(tmp_path):
+    state = saved(step(with_adam(net("a"))), tmp_path)
+    counts = [moments["step"] for moments in state["optim"].state.values()]
+
+    tk.restore(step(state, 2), tmp_path)
+
+    assert [count.item() for count in counts] == [1, 1]
+    assert [id(moments["step"]) for moments in state["optim"].state.values()] == list(map(id, counts))
+
+
+class Pair(torch.optim.Optimizer):
+    """One optimizer for matrices and another for the rest, with a state of its own form."""
+
+    def __init__(self, parameters):
+        parameters = list(parameters)
+        super().__init__(parameters, {})
+        self.parts = {n: torch.optim.Adam([p for p in parameters if p.dim() == n], lr=0.01) for n in (1, 2)}
+
+    def step(self):
+        for part in self.parts.values():
+            part.step()
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+class Wrapping(torch.optim.Optimizer):
+    """Hands everything on, and like many such wrappers does not call `Optimizer.__init__`."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters, lr=0.01)
+
+    state = property(lambda self: self.inner.state)
+    defaults = property(lambda self: self.inner.defaults)
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Pooling(torch.optim.Optimizer):
+    """Keeps a value of no one parameter's in its state."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        norms = torch.stack([p.grad.norm() for p in parameters])
+        self.state["norms"] = self.state.get("norms", 1) + norms
+        for p, norm in zip(parameters, self.state["norms"], strict=True):
+            p -= 0.01 * p.grad / norm
+
+
+@pytest.mark.parametrize("kind", [Pair, Wrapping, Pooling])
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("rollback", [False, True])
+def test_optimizers_with_state_of_their_own_form_go_on_bit_for_bit(tmp_path, kind, steps, rollback):
+    def make():
+        return {"model": (model := net("a", "b")), "optim": kind(model.parameters())}
+
+    state = saved(step(make(), steps), tmp_path)
+    later = weights(step(state, 2)["model"])
+    state = state if rollback else make()
+
+    assert lists(tk.restore(state, tmp_path)) == {}
+    assert_same(weights(step(state, 2)["model"]), later)
+
+
+def test_what_a_restore_replaces_is_freed_without_the_cycle_collector(tmp_path):
+    state = saved(with_adam(net("a")), tmp_path)
+    moment = weakref.ref(step(state)["optim"].state[state["model"].a.weight]["exp_avg"])
+
+    with collector.paused():
+        tk.restore(state, tmp_path)
+        assert moment() is None

@@ -169,3 +169,13 @@ def test_a_value_of_another_kind_is_an_error(root, live, stored, told):
     tk.save({"x": stored}, root)
     with pytest.raises(tk.MismatchError, match=told):
         tk.restore({"x": live}, root, strict=False)
+
+
+def test_a_full_deque_gets_the_stored_tensors_whatever_it_holds_now(tmp_path):
+    stored = [torch.arange(3.0), torch.ones(3), torch.ones(5)]
+    tk.save({"frames": deque(stored, maxlen=3)}, tmp_path)
+    frames = deque([torch.zeros(3)] * 3, maxlen=3)
+
+    tk.restore({"frames": frames}, tmp_path)
+
+    assert_same(list(frames), stored)

@@ -46,11 +46,10 @@ def originals(wrappers: Iterable[Any]) -> Iterator[Original]:
                 yield Original(places, window.view(shard), flat._params[position], Window(tuple(shape), start, count))
 
 
-def drop_gathered(entries: Iterable[object]) -> None:
+def drop_gathered(module: nn.Module) -> None:
     """After a forward pass with no backward, FSDP1 keeps gathered weights, and would use them over restored ones."""
-    for entry in entries:
-        parts: Iterable[Any] = entry.modules() if isinstance(entry, nn.Module) else ()
-        for handle in (part._handle for part in parts if is_a(part, FSDP1)):
-            # Before its first forward pass it has no memory for them.
-            if handle and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
-                handle.reshard(True)
+    parts: Iterable[Any] = module.modules()
+    for handle in (part._handle for part in parts if is_a(part, FSDP1)):
+        # Before its first forward pass it has no memory for them.
+        if handle and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+            handle.reshard(True)

@@ -1,21 +1,15 @@
 """Restoring the parts of DeepSpeed engines that the state does not name, and waking the engines afterwards."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import nn
 
 from tensorkeep.format import paths, tree
-from tensorkeep.format.paths import Keys
 from tensorkeep.state import deepspeed
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.deepspeed import Engine
-from tensorkeep.state.fit.matching import Finish, Matching
-
-Entry = Callable[[Any, Any, Keys], Finish]
+from tensorkeep.state.fit.matching import Finish, Fitter, Matching
 
 
-def fit_engines(matching: Matching, entry: Entry) -> list[Finish]:
+def fit_engines(matching: Matching, entry: Fitter) -> list[Finish]:
     """What is left to do once the state's own entries are restored."""
     for keys, module in matching.survey.entries:
         if not matching.survey.engines and isinstance(module, nn.Module) and deepspeed.has_masters(module):
@@ -25,7 +19,7 @@ def fit_engines(matching: Matching, entry: Entry) -> list[Finish]:
     return [finish for engine in matching.survey.engines for finish in _fit(engine, matching, entry)]
 
 
-def _fit(engine: Engine, matching: Matching, entry: Entry) -> list[Finish]:
+def _fit(engine: Engine, matching: Matching, entry: Fitter) -> list[Finish]:
     stored, name = matching.stored, engine.progress_name
     # Without its counters the checkpoint is a plain model's, from which a run with DeepSpeed may begin.
     is_plain = name not in stored and not matching.selection.excludes(paths.escape(name))

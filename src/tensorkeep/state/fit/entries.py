@@ -1,12 +1,11 @@
 """Matching a stored tree to a live state, by the kind of each live value."""
 
 import argparse
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep.errors import MismatchError
@@ -19,7 +18,7 @@ from tensorkeep.state.fit.engines import fit_engines
 from tensorkeep.state.fit.groups import fit_scheduler
 from tensorkeep.state.fit.matching import Finish, Matching
 from tensorkeep.state.fit.module import fit_module
-from tensorkeep.state.fit.optimizer import fit_optimizer
+from tensorkeep.state.fit.optimizer import fit_optimizer, has_usual_form
 from tensorkeep.state.fit.rebuild import Rebuild
 from tensorkeep.state.selection import HOLE
 from tensorkeep.state.sharded import Sharded
@@ -40,7 +39,7 @@ class Fit:
         matching = self._matching
         # Optimizers are matched first: a scheduler's lists depend on how their groups line up.
         for keys, entry in matching.survey.entries:
-            if isinstance(entry, Optimizer) and (stored := _at(matching.stored, keys)) is not HOLE:
+            if (stored := _at(matching.stored, keys)) is not HOLE and has_usual_form(entry, stored):
                 self._optimizers[keys] = fit_optimizer(entry, stored, keys, matching)
         named = {key: item for key, item in matching.stored.items() if key not in matching.survey.implied}
         rest = self._named(state, named, (), self._report.skipped)
@@ -74,7 +73,7 @@ class Fit:
             extra = None if isinstance(live, argparse.Namespace) else self._report.unexpected
             filled = self._named(fields, stored, keys, extra)
             return lambda: containers.set_fields(live, filled())
-        if has_tensors and _same_keys(live, stored):
+        if has_tensors and _same_keys(live, stored) and not _is_queue(live):
             return self._container(live, stored, keys)
         value = self._rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
@@ -98,7 +97,7 @@ class Fit:
             return lambda: inner() and live
         if isinstance(live, nn.Module):
             return self._early(live, fit_module(live, stored, keys, matching, self._rebuild))
-        if isinstance(live, Optimizer):
+        if has_usual_form(live, stored):
             return torch.no_grad()(self._optimizers.get(keys) or fit_optimizer(live, stored, keys, matching))
         stored = self._own(stored, keys)
         if isinstance(live, Resumable):
@@ -193,6 +192,11 @@ def _is_object(value: Any) -> bool:
 def _has_names(live: dict[Any, Any]) -> bool:
     """A dict with text keys is a record, whose keys must be stored. Any other is data, and is replaced."""
     return not isinstance(live, Counter | defaultdict) and bool(live) and all(type(k) is str for k in live)
+
+
+def _is_queue(live: Any) -> bool:
+    """The tensors in a deque come and go, so those that are there now say nothing of the stored ones."""
+    return isinstance(live, deque) and not containers.holds(live, lambda item: isinstance(item, nn.Parameter))
 
 
 def _same_keys(live: Any, stored: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.tree import Stored, Tree
-from tensorkeep.state import containers, fsdp1
+from tensorkeep.state import containers
 from tensorkeep.state.allocate import Allocator
 from tensorkeep.state.fit.adapt import adapt
 from tensorkeep.state.fit.entries import Fit
@@ -67,7 +67,7 @@ class Match:
         self.report, self.ties = matching.report, matching.ties
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
-        self._finish = Fit(matching).state(state)
+        self.finish = Fit(matching).state(state)
         self.report.skipped = list(dict.fromkeys(self.report.skipped))
         self._note_differences(trees.per_rank if resized else ())
         self._note_codecs()
@@ -87,10 +87,6 @@ class Match:
     def check(self, location: str, strict: bool) -> None:
         """Raise if the restore must not go ahead."""
         self.report.check(location, strict, self._matching.selection.unused(), cache(self._matching.inventory))
-
-    def finish(self) -> None:
-        fsdp1.drop_gathered(entry for _, entry in self._matching.survey.entries)
-        self._finish()
 
 
 def _unmix(live: dict[Any, Any], stored: Tree, own: Callable[[], Any]) -> None:

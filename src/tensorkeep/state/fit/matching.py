@@ -18,15 +18,19 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import sharded, wrappers
 from tensorkeep.state.allocate import CPU, Allocator, with_huge_pages
-from tensorkeep.state.capture import tie_key
 from tensorkeep.state.fit.advice import Inventory
 from tensorkeep.state.fit.report import Report
+from tensorkeep.state.leaves import tie_key
 from tensorkeep.state.selection import Selection
-from tensorkeep.state.sharded import Sharded
+from tensorkeep.state.sharded import Sharded, Shards
 from tensorkeep.state.survey import Survey
 
 # Completes the restore of one live value, and returns what belongs in its place.
 Finish = Callable[[], Any]
+# Matches a live value to the stored one at these keys.
+Fitter = Callable[[Any, Any, Keys], Finish]
+
+DIFFERED = "differed between the ranks that saved it; every rank has rank 0's"
 
 
 @dataclass
@@ -103,14 +107,16 @@ class Matching:
             shards = parts.shards
         else:
             identity, shards = tie_key(parts), [(boxes.whole(stored.shape), parts)]
-        for box, tensor in shards if self.claim(identity, live, stored, keys, [box for box, _ in shards]) else ():
-            self.allocator.reads.append(Read(stored, box, tensor))
-            self.written.append(tensor)
+        if self.claim(identity, live, stored, keys, shards):
+            for box, tensor in shards:
+                self.allocator.reads.append(Read(stored, box, tensor))
+                self.written.append(tensor)
 
-    def claim(self, identity: Hashable, live: object, stored: Stored, keys: Keys, held: list[boxes.Box]) -> bool:
+    def claim(self, identity: Hashable, live: object, stored: Stored, keys: Keys, shards: Shards) -> bool:
         """Whether `stored` is the first that is meant for this memory. Any later one must equal it."""
         if first := self._filled.get(identity):
             if first[0] != stored:
+                held = [box for box, _ in shards]
                 self.ties.append(Tie((paths.join(first[1]), paths.join(keys)), (first[0], stored), held))
             return False
         self._filled[identity] = stored, keys, live
@@ -181,9 +187,6 @@ class Matching:
         return finish
 
 
-DIFFERED = "differed between the ranks that saved it; every rank has rank 0's"
-
-
 def _shape(live: Any) -> boxes.Shape | None:
     is_known = not torch.nn.parameter.is_lazy(live) and isinstance(live, torch.Tensor | Sharded)
     return tuple(live.shape) if is_known else None
@@ -214,7 +217,8 @@ def swap(live: torch.Tensor, new: torch.Tensor) -> None:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether each element of a dense tensor has a place of its own. Those of an expanded one do not."""
-    is_expanded = any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+    strides = tensor.stride()
+    is_expanded = 0 in strides and any(step == 0 and size > 1 for step, size in zip(strides, tensor.shape, strict=True))
     return not tensor.is_meta and not (is_expanded and tensor.numel())
 
 

@@ -1,7 +1,8 @@
 """Restoring a module: straight into its tensors, and through its own loading code where it has some."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,23 +13,26 @@ from tensorkeep import log
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
-from tensorkeep.state.capture import tie_key
-from tensorkeep.state.fit.matching import Finish, Matching, has_memory, is_dense, swap
+from tensorkeep.state import fsdp1
+from tensorkeep.state.fit.matching import Finish, Fitter, Matching, has_memory, is_dense, swap
+from tensorkeep.state.leaves import tie_key
 from tensorkeep.state.modules import EXTRA_STATE, ModuleView, overrides
 from tensorkeep.state.sharded import Sharded, is_dtensor
 
-Rebuild = Callable[[Any, Any, Keys], Finish]
+_STATE_METHODS = ("load_state_dict", "state_dict", "_save_to_state_dict", "set_extra_state")
+_state_methods = attrgetter(*_STATE_METHODS)
 
 
-def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, rebuild: Rebuild) -> Finish:
+def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, rebuild: Fitter) -> Finish:
     if not isinstance(stored, dict):
         matching.refuse(keys, stored, "a module")
         return lambda: module
     view = matching.survey.view(module)
     live = view.values
     metadata = getattr(stored, "_metadata", {})
+    loading = [(prefix, part) for prefix, part in view.parts if _has_loading(part)]
     # Loading code of the user's own may move values about, so it gets them in memory of their own.
-    hooked = tuple(prefix for prefix, part in view.parts if _has_own_loading(part))
+    hooked = tuple(prefix for prefix, part in loading if _has_own_loading(part))
     missing = [key for key in live if key not in stored]
     unexpected = [key for key in stored if key not in live]
     apart = {
@@ -68,11 +72,13 @@ def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, r
     matching.report.matched += not live and not stored
 
     def finish() -> nn.Module:
+        if view.is_flattened:
+            fsdp1.drop_gathered(module)
         values = {key: done() for key, done in finishes.items()}
         for key in made_up:
             if isinstance(tensor := live[key], torch.Tensor) and tensor.is_meta:
                 swap(tensor, torch.zeros_like(tensor, device=matching.place(tensor)))
-        if any(map(_has_loading, _parts(view))):
+        if loading:
             view.load(values, metadata)
         _warn_of_meta(view, keys)
         return module
@@ -99,7 +105,7 @@ def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> F
     if not resizable:
         if not matching.fits(live, stored, keys):
             return lambda: live
-        matching.claim(("apart", tie_key(live)), live, stored, keys, [boxes.whole(stored.shape)])
+        matching.claim(("apart", tie_key(live)), live, stored, keys, [(boxes.whole(stored.shape), live)])
     return matching.fresh(stored)
 
 
@@ -108,8 +114,6 @@ def _hooks(part: nn.Module) -> list[Any]:
 
 
 def _has_own_loading(part: nn.Module) -> bool:
-    if not _has_loading(part):
-        return False
     code = [*_hooks(part), type(part)._load_from_state_dict, type(part).load_state_dict]
     # Torch's quantisation observers resize their buffers as they load.
     origins = [getattr(function, "__module__", None) or "" for function in code]
@@ -117,16 +121,15 @@ def _has_own_loading(part: nn.Module) -> bool:
 
 
 def _may_migrate(part: nn.Module) -> bool:
-    return bool(_hooks(part) or part._load_state_dict_post_hooks) or overrides(part, "_load_from_state_dict")
+    hooks = part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks
+    return bool(hooks) or overrides(part, "_load_from_state_dict")
 
 
 def _has_loading(part: nn.Module) -> bool:
     """Whether there is more to loading `part` than filling its tensors."""
-    return (
-        _may_migrate(part)
-        or bool(part._state_dict_hooks)
-        or any(overrides(part, m) for m in ("load_state_dict", "state_dict", "_save_to_state_dict", "set_extra_state"))
-    )
+    is_patched = not vars(part).keys().isdisjoint(_STATE_METHODS)
+    is_overridden = _state_methods(type(part)) != _state_methods(nn.Module)
+    return is_patched or is_overridden or _may_migrate(part) or bool(part._state_dict_hooks)
 
 
 class _NoCopies(TorchFunctionMode):

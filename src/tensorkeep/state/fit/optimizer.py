@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
-from tensorkeep.format import paths
+from tensorkeep.format import paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
@@ -20,6 +20,14 @@ from tensorkeep.state.fit.matching import Finish, Matching, is_dense
 from tensorkeep.state.survey import Slot
 
 Groups = list[list[tuple[torch.Tensor, list[Slot]]]]
+
+
+def has_usual_form(live: object, stored: Any) -> bool:
+    """Whether `live` is an optimizer of groups and moments. One with a state of its own form is like any object."""
+    if not isinstance(live, Optimizer):
+        return False
+    is_known = type(wrappers.bare(live)).state_dict is Optimizer.state_dict or wrappers.is_partitioned(live)
+    return is_known or tree.is_optimizer(stored) or tree.is_optimizer(live.state_dict())
 
 
 def fit_optimizer(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) -> Finish:
@@ -37,13 +45,14 @@ def fit_optimizer(optimizer: Optimizer, stored: Any, keys: Keys, matching: Match
     inner = fence.stepper(optimizer)
     held = {id(p) for group in matching.survey.masters.get(optimizer) or _members(inner) for p in group}
 
+    selection = matching.selection
     states: dict[torch.Tensor, dict[Any, Finish]] = {}
     for settings, group in zip(optimizer.param_groups, groups, strict=True):
         for parameter, slots in group:
             live, taken = inner.state.get(parameter, {}), []
             for slot in slots:
                 place, name = (*keys, "state", slot.name), names[slot.name]
-                if slot.keys and matching.selection.skips(paths.join(slot.keys)):
+                if slot.keys and not selection.is_everything and selection.skips(paths.join(slot.keys)):
                     matching.report.skipped.append(paths.join(place))
                 elif name in stored_state or (name in known and not _is_excluded(place, matching)):
                     taken.append((slot, stored_state.get(name, {}), place))
@@ -70,12 +79,24 @@ def fit_optimizer(optimizer: Optimizer, stored: Any, keys: Keys, matching: Match
     extras = matching.allocator.value((beside, rest), matching.device or CPU)
 
     def finish() -> Optimizer:
-        state = dict(inner.state)
+        # What the optimizer has put beside its parameters' state since the save must go.
+        state = {
+            key: value
+            for key, value in inner.state.items()
+            if (value if isinstance(key, torch.Tensor) else not known or _is_excluded((*keys, "state", key), matching))
+        }
         for parameter, moments in states.items():
             state[parameter] = {key: done() for key, done in moments.items()}
+            if not moments:
+                del state[parameter]
         beside, rest = extras()
         settings = [{key: done() for key, done in taken.items()} for taken in taken_settings]
-        _install(optimizer, {key: value for key, value in state.items() if value} | beside, settings, rest)
+        _install(
+            optimizer,
+            state | beside,
+            settings,
+            rest,
+        )
         return optimizer
 
     return finish
@@ -86,9 +107,11 @@ def _members(optimizer: Optimizer) -> list[list[torch.Tensor]]:
 
 
 def _is_excluded(keys: Keys, matching: Matching) -> bool:
-    path = paths.join(keys)
     selection = matching.selection
-    return not selection.is_everything and (selection.excludes(path) or selection.skips(path + "/"))
+    if selection.is_everything:
+        return False
+    path = paths.join(keys)
+    return selection.excludes(path) or selection.skips(path + "/")
 
 
 def _was_skipped(name: Hashable, keys: Keys, matching: Matching) -> bool:
@@ -133,6 +156,7 @@ class _Moments:
         self._is_lbfgs = isinstance(optimizer, LBFGS)
         self._counts_on_device = bool(settings.get("capturable") or settings.get("fused"))
         self._parameter = parameter
+        self._device = matching.place(parameter)
         self._live = live
         self._matching = matching
         self._flat: dict[Hashable, torch.Tensor] = {}
@@ -185,8 +209,7 @@ class _Moments:
         return fits
 
     def _moment(self, slot: Slot, key: Hashable, stored: Any, keys: Keys) -> Finish:
-        matching, parameter = self._matching, self._parameter
-        device = matching.place(parameter)
+        matching, parameter, device = self._matching, self._parameter, self._device
         if not isinstance(stored, Stored):
             value = matching.allocator.value(stored, device)
             # A dense gradient cannot be added to the sparse momentum of an embedding that was sparse.
@@ -199,7 +222,7 @@ class _Moments:
         if not (isinstance(live, torch.Tensor) and is_dense(live) and live.dtype == dtype and not live.is_meta):
             live = None
         if key == "step":
-            tensor = matching.allocator.tensor(stored, device if self._counts_on_device else CPU)
+            tensor = self._count(live, stored, keys)
         elif slot.window and stored.shape == slot.window.shape:
             if key not in self._flat:
                 self._flat[key] = live if live is not None else self._new_flat(slot.window, dtype, device)
@@ -218,6 +241,14 @@ class _Moments:
         else:
             tensor = matching.allocator.tensor(stored, device, dtype)
         return lambda: tensor
+
+    def _count(self, live: torch.Tensor | None, stored: Stored, keys: Keys) -> torch.Tensor:
+        device = self._device if self._counts_on_device else CPU
+        if live is None or (live.shape, live.device) != (stored.shape, device):
+            return self._matching.allocator.tensor(stored, device)
+        # A captured step holds on to this very tensor.
+        self._matching.fill(live, stored, keys)
+        return live
 
     def _new_flat(self, window: sharded.Window, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Zeros, for the padding's sake. The parameter may be gathered just now, and so of another size."""
@@ -245,18 +276,21 @@ def _cleared(flat: torch.Tensor, windows: list[sharded.Window]) -> torch.Tensor:
     return flat
 
 
+def _has_own_loading(optimizer: Optimizer) -> bool:
+    # A wrapper that has its own need not have called `Optimizer.__init__`, which makes the tables of hooks.
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
+        optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
 def _install(optimizer: Optimizer, state: Tree, settings: list[Tree], rest: Tree) -> None:
     inner = fence.stepper(optimizer)
     if wrappers.is_partitioned(optimizer):
         for group, taken in zip(optimizer.param_groups, settings, strict=True):
             group.update(taken)
     groups = [group | taken for group, taken in zip(inner.param_groups, settings, strict=False)]
-    hooks = [
-        *inner._optimizer_load_state_dict_pre_hooks.values(),
-        *inner._optimizer_load_state_dict_post_hooks.values(),
-    ]
     # ZeRO 3 lists a parameter only while it steps it, and `load_state_dict` knows no other.
-    if (type(inner).load_state_dict is Optimizer.load_state_dict and not hooks) or not any(_members(inner)):
+    if not _has_own_loading(inner) or not any(_members(inner)):
         # This is how `load_state_dict` ends. Before that, it casts each moment to its parameter's dtype.
         for group, new in zip(inner.param_groups, groups, strict=True):
             group.update(new)
@@ -269,7 +303,7 @@ def _install(optimizer: Optimizer, state: Tree, settings: list[Tree], rest: Tree
     inner.load_state_dict({"state": by_position, "param_groups": packed, **rest})
     for parameter in parameters:
         for key, ours in state.get(parameter, {}).items():
-            theirs = inner.state[parameter].get(key)
+            theirs = inner.state.get(parameter, {}).get(key)
             was_cast = (
                 isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor) and ours.dtype != theirs.dtype
             )

@@ -2,7 +2,7 @@
 
 import copy
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.state import containers, sharded, wrappers
-from tensorkeep.state.fit.matching import Finish, Matching
+from tensorkeep.state.fit.matching import Finish, Fitter, Matching
 from tensorkeep.state.selection import HOLE
 from tensorkeep.state.sharded import Sharded
 from tensorkeep.state.wrappers import PerRank
@@ -21,7 +21,7 @@ from tensorkeep.state.wrappers import PerRank
 class Rebuild:
     """Makes plain values and the argument of a `load_state_dict`. Objects within go to `entry`, to stay in place."""
 
-    def __init__(self, matching: Matching, entry: Callable[[Any, Any, Keys], Finish]) -> None:
+    def __init__(self, matching: Matching, entry: Fitter) -> None:
         self._matching, self._report, self._entry = matching, matching.report, entry
 
     def value(self, template: Any, stored: Any, keys: Keys) -> Finish:
