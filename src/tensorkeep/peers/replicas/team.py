@@ -69,7 +69,6 @@ class Replicas:
         home = homes[meeting.rank]
         others = [PeerStore(Line(address)) for address in addresses[home + 1 :] + addresses[:home]]
         spread = Spread(own, others, self._ring)
-        place.spelling, place.store = spelling, spread
         self._everywhere = Everywhere(spread, self._ring) if self._ring else None
         return place.through(spelling, spread)
 
