@@ -1,21 +1,28 @@
-"""The README's first example runs as it stands, and the docs' links lead somewhere."""
+"""The README's first example resumes bit for bit, the docs' links lead somewhere, and they leave out no public name."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import tensorkeep as tk
+from tests.docs.page import PAGES, REPOSITORY, blocks
 from tests.training import assert_same, frozen, make_state
 
-REPOSITORY = Path(__file__).parents[1]
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+# These belong to the base classes of Accelerate, Lightning and `concurrent.futures`, which document them.
+INHERITED = {
+    "prepare_data_loader",
+    "save_model_func_kwargs",
+    "load_model_func_kwargs",
+    "remove_checkpoint",
+    "teardown",
+    "fn",
+}
 
 
 def run_example(stop_at=None):
-    code = re.search(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)[1]
+    code = blocks("README.md")[0].content
     names = make_state() | {"DataLoader": DataLoader, "dataset": torch.randn(96, 8), "epochs": 2}
 
     def train_step(batch):
@@ -41,7 +48,7 @@ def test_the_first_example_trains_and_resumes(tmp_path, monkeypatch):
     assert_same(run_example(), calm)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")):
         file = page.parent / target if target else page
@@ -49,3 +56,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles], anchor
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\(docs/(\w+\.md)", PAGES["README.md"].read_text(encoding="utf-8"))
+    assert {*linked, "README.md"} == PAGES.keys()
+
+
+def test_the_docs_have_every_public_name_argument_and_flag():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
+    public = (REPOSITORY / "tests/released/public.txt").read_text(encoding="utf-8")
+    names = set(re.findall(r"(?<=[.( ])(?:--[a-z-]+|[A-Za-z]\w+)(?=[=)\n])", public))
+    assert sorted(names - INHERITED - set(re.findall(r"--[a-z-]+|\w+", text))) == []

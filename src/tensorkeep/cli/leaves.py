@@ -35,7 +35,7 @@ def describe(leaf: Any) -> dict[str, Any]:
         return {"value": f"<{leaf.kind}>"}
     else:
         is_array = leaf.kind == "array"
-        element = composite.numpy_dtype(leaf.about["dtype"]) if is_array else dtypes.NAMES[leaf.parts["values"].dtype]
+        element = dtypes.from_numpy(leaf.about["dtype"]) if is_array else dtypes.NAMES[leaf.parts["values"].dtype]
         dtype, shape = f"{leaf.kind} {element}", leaf.about["shape"]
     codec = next(({"codec": part.codec} for part in tree.handles(leaf) if part.codec), {})
     return {"dtype": dtype, "shape": list(shape), "size": size(leaf), **codec}
