@@ -12,8 +12,9 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.storage.store import Store
 
 _FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")
-# In seconds: a reader's waits for a save that has written all but its manifest.
+# In seconds: a reader's waits for a save that has written all but its manifest, and a read that meets no disk.
 _PAUSES = (0.005, 0.02, 0.075, 0.2)
+_QUICK_READ = 0.0002
 
 # The attempt is not enough to tell checkpoints apart: a user may have copied one to another folder of its root.
 Key = tuple[str | None, str]
@@ -108,7 +109,10 @@ def read(root: Store, folders: Iterable[str], known: Iterable[Record] = ()) -> H
                 )
 
     unread = list(filter(_FOLDER.fullmatch, listed.difference(record.folder for record in found.records)))
-    # Each is a round trip on an object store.
+    # Threads pay where each read is a round trip. Where it comes from memory, they only fight over the GIL.
+    deadline = time.monotonic() + 25 * _QUICK_READ
+    while unread and time.monotonic() < (deadline := deadline + _QUICK_READ):
+        read_one(unread.pop())
     run_all("scan", min(len(unread) // 4, root.threads), unread, read_one)
     found.damaged, found.orphans = dict(sorted(found.damaged.items())), dict(sorted(found.orphans.items()))
     found.records.sort(key=_order)
