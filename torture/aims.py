@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple
 import tensorkeep
 
 Action = Callable[[], object]
+# Yields a list, to which it adds something if it is sure to have sent the signal during the call.
+Aim = contextlib.AbstractContextManager[list[object]]
 
 _libc = ctypes.CDLL(None)
 _OURS = os.path.dirname(tensorkeep.__file__) + os.sep
@@ -25,7 +28,7 @@ _HELPERS = {module.__file__ for module in (threading, concurrent.futures._base, 
 
 
 def _call(action: Action) -> None:
-    """A signal that comes while this is not on the stack has missed."""
+    """A signal that is handled while this is not on the stack has missed."""
     action()
 
 
@@ -37,47 +40,48 @@ def _line(frame: FrameType) -> str:
 class Shot:
     """One try at interrupting one call."""
 
-    def __init__(self) -> None:
-        # The innermost lines at which Python has run the handler, if it has.
+    def __init__(self, action: Action, aim: Aim) -> None:
+        # The innermost lines at which `KeyboardInterrupt` was raised, if it was.
         self.landed = ""
-        self.has_stopped_the_call = False
-        # Python drops what is raised in a finalizer.
-        self.was_dropped = False
-
-    def at(self, action: Action, aim: contextlib.AbstractContextManager[None]) -> None:
+        # Whether the call has returned as if nothing had come.
+        self.is_swallowed = False
         earlier = signal.signal(signal.SIGINT, self._interrupt)
-        hook, sys.unraisablehook = sys.unraisablehook, lambda _: setattr(self, "was_dropped", True)
+        # Python itself drops what is raised in a finalizer.
+        dropped: list[None] = []
+        hook, sys.unraisablehook = sys.unraisablehook, lambda _: dropped.append(None)
         try:
-            with aim:
+            with aim as sent:
                 _call(action)
+            self.is_swallowed = bool(sent or self.landed) and not dropped
         except BaseException:
             if not self.landed:
                 raise
-            self.has_stopped_the_call = True
         finally:
             sys.unraisablehook = hook
+            # Any other is one that the call has left behind, for the search for leaks to find.
             if signal.getsignal(signal.SIGINT) == self._interrupt:
                 signal.signal(signal.SIGINT, earlier)
 
-    def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        frames = [found for found, _ in traceback.walk_stack(frame)] if frame else []
-        if any(found.f_code is _call.__code__ for found in frames):
-            self.landed = " < ".join(map(_line, frames[:4]))
-            del frames
+    def _interrupt(self, *_: object) -> None:
+        if any(frame.f_code is _call.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            self.landed = " < ".join([_line(frame) for frame in frames if frame.f_code.co_filename != __file__][:4])
             raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
-def after(seconds: float) -> Iterator[None]:
+def after(seconds: float) -> Iterator[list[object]]:
     """A thread that sent the signal would need the GIL, and so would only ever hit where that is let go."""
     # A `struct sigevent` and a `struct itimerspec`.
     event = (ctypes.c_int * 16)(0, 0, signal.SIGINT)
     when = (ctypes.c_long * 4)(0, 0, *divmod(int(seconds * 1e9) + 1, 10**9))
     timer = ctypes.c_void_p()
-    if _libc.timer_create(1, event, ctypes.byref(timer)) or _libc.timer_settime(timer, 0, when, None):
+    if _libc.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) or _libc.timer_settime(
+        timer, 0, when, None
+    ):
         raise OSError("The timer for SIGINT could not be set.")
     try:
-        yield
+        yield []
     finally:
         _libc.timer_delete(timer)
 
@@ -92,9 +96,8 @@ class Place(NamedTuple):
     caller: str
 
     def __str__(self) -> str:
-        return f"{self.line} in {self.function}, offset {self.instruction}" + f", from {self.caller}" * bool(
-            self.caller
-        )
+        caller = f", from {self.caller}" if self.caller else ""
+        return f"{self.line} in {self.function}, offset {self.instruction}{caller}"
 
 
 def _place(frame: FrameType, event: str) -> Place | None:
@@ -125,10 +128,15 @@ def watching(visit: Callable[[Place], None]) -> Iterator[None]:
         sys.setprofile(None)
 
 
-def on_reaching(wanted: Place) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def on_reaching(wanted: Place) -> Iterator[list[object]]:
+    sent: list[object] = []
+
     def visit(place: Place) -> None:
         if place == wanted:
             sys.setprofile(None)
+            sent.append(place)
             signal.raise_signal(signal.SIGINT)
 
-    return watching(visit)
+    with watching(visit):
+        yield sent

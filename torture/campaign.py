@@ -61,7 +61,7 @@ class Campaign:
     def _report(self, rows: list[Row], *arguments: str) -> None:
         for row in rows:
             self.cells[row.fault, row.contender] = table.cell(row)
-            if row.contender == Tensorkeep.name and row.failures:
+            if row.contender == Tensorkeep.name and (row.failures or not row.trials):
                 lines = [f"MISSED: {row.fault}, in {len(row.failures):,} of {row.trials:,} trials"]
                 lines += [f"  {trial.outcome.value}: {trial.story}" for trial in row.failures[:_MOST_STORIES]]
                 self.misses.append("\n".join([*lines, self._repeat(self._scale, *arguments)]))

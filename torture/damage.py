@@ -6,11 +6,10 @@ import random
 import re
 import resource
 import shutil
-import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,39 +58,24 @@ class Region:
     stop: int
 
 
-@contextmanager
-def _rewritten(file: Path, change: Callable[[bytearray], None]) -> Iterator[None]:
-    """In place, as a disk does it, so that every link to the file is hit."""
-    changed = bytearray(original := file.read_bytes())
-    change(changed)
-    _overwrite(file, changed)
-    yield
-    _overwrite(file, original)
-
-
 def _overwrite(file: Path, data: bytes | bytearray) -> None:
+    """In place, as a disk does it, so that every link to the file is hit."""
     with file.open("r+b") as handle:
         handle.write(data)
         handle.truncate()
 
 
-def _flip(file: Path, bit: int) -> AbstractContextManager[None]:
-    return _rewritten(file, lambda data: data.__setitem__(bit // 8, data[bit // 8] ^ 1 << bit % 8))
+def _flip(file: Path, bit: int) -> None:
+    data = bytearray(file.read_bytes())
+    data[bit // 8] ^= 1 << bit % 8
+    _overwrite(file, data)
 
 
-def _cut(file: Path, bit: int) -> AbstractContextManager[None]:
-    return _rewritten(file, lambda data: data.__delitem__(slice(bit // 8, None)))
-
-
-@contextmanager
-def _remove(file: Path, bit: int) -> Iterator[None]:
-    with tempfile.TemporaryDirectory(dir=next(p for p in file.parents if p.name == "node0")) as aside:
-        moved = file.rename(Path(aside, file.name))
-        yield
-        moved.rename(file)
-
-
-_HARMS = {"a flipped bit": _flip, "a cut file": _cut, "a missing file": _remove}
+_HARMS: dict[str, Callable[[Path, int], None]] = {
+    "a flipped bit": _flip,
+    "a cut file": lambda file, bit: os.truncate(file, bit // 8),
+    "a missing file": lambda file, _: file.unlink(),
+}
 # Every kind of region gets these in turn. There are many more bits than files.
 _TURNS = [*_HARMS, "a flipped bit", "a flipped bit"]
 
@@ -130,11 +114,11 @@ def _fingerprint(state: State) -> str:
     return digest.hexdigest()
 
 
-class Reader:
-    """One rank."""
+class Rank:
+    """Lives in the process."""
 
-    def __init__(self, contender: Contender, specimen: Specimen, folder: Path) -> None:
-        self._contender, self._options, self._folder = contender, specimen.options, folder
+    def __init__(self, rank: int, contender: Contender, specimen: Specimen, folder: Path) -> None:
+        self._rank, self._contender, self._options, self._folder = rank, contender, specimen.options, folder
         self._setup = Setup(specimen.ranks)
         limit = psutil.Process().memory_info().data + _MOST_MEMORY
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -162,7 +146,9 @@ class Reader:
                 run.restore()
             return _fingerprint(state), state.step(), " ".join(str(warning.message) for warning in said)
 
-    def verify(self) -> tuple[int, str]:
+    def verify(self) -> tuple[int, str] | None:
+        if self._rank:
+            return None
         result = CliRunner().invoke(cli.app, ["verify", str(self._setup.root(self._folder))], catch_exceptions=False)
         return result.exit_code, result.output
 
@@ -172,7 +158,7 @@ class Victim:
 
     def __init__(self, contender: Contender, specimen: Specimen, folder: Path) -> None:
         self._is_ours, self._specimen, self._folder = contender is Tensorkeep, specimen, folder
-        self._start = lambda: Ranks(specimen.ranks, lambda _: Reader(contender, specimen, folder))
+        self._start = lambda: Ranks(specimen.ranks, lambda rank: Rank(rank, contender, specimen, folder))
         self._ranks = self._start()
         # By fingerprint: the step whose undamaged checkpoint gives it.
         self._steps: dict[str, int] = {}
@@ -197,15 +183,23 @@ class Victim:
             self._steps[fingerprint] = step
         return {path for path in Setup().root(self._folder).rglob("*") if path.is_file()}
 
-    def restart(self, file: Path) -> tuple[Outcome, str]:
-        """The verdict on a restore, now that `file` is damaged."""
+    def suffer(self, harm: str, file: Path, bit: int) -> tuple[Outcome, str]:
+        """The verdict on a restart after that damage, which is then undone."""
+        original, links = file.read_bytes(), file.stat().st_nlink
+        os.link(file, spare := self._folder / "spare")
+        _HARMS[harm](file, bit)
+        verdict = self._restart(file, are_both_hit=links > 1 and file.exists())
+        _overwrite(spare, original)
+        file.unlink(missing_ok=True)
+        spare.rename(file)
+        return verdict
+
+    def _restart(self, file: Path, are_both_hit: bool) -> tuple[Outcome, str]:
         try:
             outcome, seen = self._judge(self._ranks.call("restore"), file)
         except Raised as error:
-            # No checkpoint is whole then.
-            is_linked = file.exists() and file.stat().st_nlink > 1
             is_clear = all("CorruptError" in text and file.name in text for text in error.args)
-            outcome = Outcome.RIGHT if is_linked and is_clear else Outcome.ERROR
+            outcome = Outcome.RIGHT if are_both_hit and is_clear else Outcome.ERROR
             seen = str(error)
         except (Died, Hung) as error:
             self.close()
@@ -213,7 +207,7 @@ class Victim:
             return Outcome.HANG if isinstance(error, Hung) else Outcome.ERROR, str(error)
         if self._is_ours and outcome is Outcome.RIGHT:
             code, output = self._ranks.call("verify")[0]
-            if not any(str(file.parent) in line and not line.startswith("ok") for line in output.splitlines()):
+            if code != 1 or not any(file.parent.name in line for line in output.splitlines() if line[:2] != "ok"):
                 return Outcome.UNNOTICED, f"tensorkeep verify exits with {code} and says {output!r}"
         return outcome, seen
 
@@ -240,8 +234,7 @@ def _trials(task: tuple[Plan, Contender, Specimen]) -> list[tuple[str, Trial, bo
             (kind, regions), harm = kinds[number % len(kinds)], _TURNS[number // len(kinds) % len(_TURNS)]
             region = chance.choice(regions)
             bit = 8 * region.start + int(8 * (region.stop - region.start) * chance.random())
-            with _HARMS[harm](region.file, bit):
-                outcome, seen = victim.restart(region.file)
+            outcome, seen = victim.suffer(harm, region.file, bit)
             name = _ATTEMPT.sub("*", region.file.name)
             story = f"{specimen.name}, trial {number}, {name} ({kind}), byte {bit // 8}, bit {bit % 8}: {seen}"
             found.append((harm, Trial(outcome, story), outcome is Outcome.RIGHT and bool(seen)))

@@ -1,6 +1,7 @@
 """A long life and a large root: nothing may pile up, and a save may not grow slow."""
 
 import itertools
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -115,11 +116,7 @@ def _large_root(plan: Plan) -> Row:
     return row
 
 
-def _do(work: Callable[[], Row]) -> Row:
-    return work()
-
-
 def run(plan: Plan, contenders: list[Contender]) -> list[Row]:
     """The large root is tensorkeep's alone: what a peer's save does with older checkpoints is its caller's code."""
     large = [partial(_large_root, plan)] if Tensorkeep in contenders else []
-    return spread(_do, [*large, *(partial(_long_life, plan, contender) for contender in contenders)])
+    return spread(operator.call, [*large, *(partial(_long_life, plan, contender) for contender in contenders)])

@@ -1,8 +1,8 @@
 """Ctrl-C in each call of a training loop: at random moments, and at every place in tensorkeep that can see one."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorkeep as tk
 from torture import aims, vitals
-from torture.aims import Action, Place, Shot
+from torture.aims import Action, Aim, Place, Shot
 from torture.harness.contenders import Contender, Setup, Tensorkeep
 from torture.harness.processes import spread
 from torture.harness.rows import Outcome, Plan, Row, Trial
@@ -32,15 +32,15 @@ def _loop(call: str, training: Training, **options: Any) -> Iterator[Action]:
     with tk.Checkpointer(training.root, state.entries(), keep=1, **options) as checkpointer:
         calls: dict[str, Action] = {
             "restore": checkpointer.restore,
-            "save": lambda: checkpointer.save(training.advance(state)),
+            "save": lambda: checkpointer.save(training.step),
             "step": state.optimizer.step,
             "wait": checkpointer.wait,
+            "maybe_save": lambda: checkpointer.maybe_save(training.step),
             "close": checkpointer.close,
         }
         if call != "restore":
             checkpointer.restore()
             training.advance(state)
-            calls["save"] = partial(checkpointer.save, training.step)
         if call not in ("restore", "save"):
             calls["save"]()
         yield calls[call]
@@ -75,6 +75,7 @@ _OURS: dict[str, Scene] = {
     **{f"Checkpointer.{call}": partial(_loop, call) for call in ("save", "wait", "restore", "close")},
     "optimizer.step": partial(_loop, "step", staging_limit=1 << 20),
     "Checkpointer.save with staging_limit": partial(_loop, "save", staging_limit=1 << 20),
+    "Checkpointer.maybe_save": partial(_loop, "maybe_save", every="auto"),
     "Checkpointer.close with every": partial(_loop, "close", every=10),
     **{f"tk.{call}": partial(_one_call, call) for call in ("save", "restore")},
 }
@@ -82,16 +83,15 @@ _THEIRS: dict[str, Scene] = {call: partial(_peer, call) for call in ("save", "re
 _SCENES = _OURS | _THEIRS
 
 
-def _interrupt(scene: str, training: Training, aim: AbstractContextManager[None]) -> bool:
+def _interrupt(scene: str, training: Training, aim: Aim) -> bool:
     """Whether the signal has come during the call."""
-    shot = Shot()
     try:
         with _SCENES[scene](training) as action:
-            shot.at(action, aim)
+            shot = Shot(action, aim)
+            if shot.is_swallowed:
+                raise Finding(Outcome.UNNOTICED, "the call returned as ever")
     except Finding as finding:
-        raise Finding(finding.args[0], f"after it landed at {shot.landed}, {finding.args[1]}") from None
-    if shot.landed and not (shot.has_stopped_the_call or shot.was_dropped):
-        raise Finding(Outcome.UNNOTICED, f"it landed at {shot.landed}, and the call returned as ever")
+        raise Finding(finding.args[0], f"raised at {shot.landed or 'no place'}, {finding.args[1]}") from None
     return bool(shot.landed)
 
 
@@ -144,25 +144,40 @@ def _places(training: Training) -> list[AtPlace]:
     return [AtPlace(scenes[place], place) for place in sorted(scenes)]
 
 
-def _treat(task: tuple[str, Plan, Contender, list[Any]]) -> list[Trial]:
-    return treat(*task[1:])
+@dataclass(frozen=True)
+class Batch:
+    fault: str
+    contender: Contender
+    trials: Sequence[AtMoment | AtPlace]
+
+    def run(self, plan: Plan) -> list[Trial]:
+        return treat(plan, self.contender, self.trials)
+
+
+def _at_random(plan: Plan, contender: Contender) -> Batch:
+    scenes = list(_OURS if contender is Tensorkeep else _THEIRS)
+    numbers = range(max(plan.count(_TRIALS), len(scenes)))
+    moments = [AtMoment(scenes[number % len(scenes)], plan.random("interrupt", number).random()) for number in numbers]
+    return Batch("Ctrl-C at a random moment", contender, moments)
+
+
+def _at_each_place(plan: Plan) -> list[Batch]:
+    with admit(plan, Tensorkeep) as process:
+        places = vitals.call(process, "do", _places)
+    # Drawn one by one, so that a place which timing has added or left out changes no other's lot.
+    places = [trial for trial in places if plan.random("place", trial.place).random() < plan.scale]
+    fault = "Ctrl-C at each place in the code"
+    return [Batch(fault, Tensorkeep, places[first : first + _BATCH]) for first in range(0, len(places), _BATCH)]
 
 
 def run(plan: Plan, contenders: list[Contender]) -> list[Row]:
-    tasks: list[tuple[str, Plan, Contender, list[Any]]] = []
-    for contender in contenders:
-        scenes = _OURS if contender is Tensorkeep else _THEIRS
-        turns = zip(range(max(plan.count(_TRIALS), len(scenes))), itertools.cycle(scenes), strict=False)
-        moments = [AtMoment(scene, plan.random("interrupt", number).random()) for number, scene in turns]
-        tasks.append(("Ctrl-C at a random moment", plan, contender, moments))
-    if Tensorkeep in contenders:
-        with admit(plan, Tensorkeep) as process:
-            places = vitals.call(process, "do", _places)
-        # Drawn one by one, so that a place which timing has added or left out changes no other's lot.
-        places = [trial for trial in places if plan.random("place", trial.place).random() < plan.scale]
-        for first in range(0, len(places), _BATCH):
-            tasks.append(("Ctrl-C at each place in the code", plan, Tensorkeep, places[first : first + _BATCH]))
-    found: dict[tuple[str, str], list[Trial]] = {}
-    for (fault, _, contender, _), trials in zip(tasks, spread(_treat, tasks), strict=True):
-        found.setdefault((fault, contender.name), []).extend(trials)
-    return [Row.of(fault, name, trials) for (fault, name), trials in found.items()]
+    batches = [_at_random(plan, contender) for contender in contenders]
+    batches += _at_each_place(plan) if Tensorkeep in contenders else []
+    landed: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    missed: Counter[tuple[str, str]] = Counter()
+    for batch, trials in zip(batches, spread(partial(Batch.run, plan=plan), batches), strict=True):
+        landed[batch.fault, batch.contender.name] += trials
+        missed[batch.fault, batch.contender.name] += len(batch.trials) - len(trials)
+    return [
+        Row.of(*key, trials, f"{missed[key]} more did not land" * bool(missed[key])) for key, trials in landed.items()
+    ]

@@ -126,9 +126,9 @@ def treat(plan: Plan, contender: Contender, trials: Iterable[Callable[[Training]
                 verdict = vitals.call(process, "suffer", trial)
             except (Hung, Died) as error:
                 verdict = Trial(Outcome.HANG if isinstance(error, Hung) else Outcome.STUCK, str(error))
-            if verdict:
-                found.append(Trial(verdict.outcome, f"{trial}: {verdict.story}"))
-                if verdict.outcome is not Outcome.RIGHT:
+            if verdict is not None:
+                found.append(verdict.after(str(trial)))
+                if not verdict:
                     process.end()
                     process = admit(plan, contender)
     finally:

@@ -28,11 +28,14 @@ def _without_sync(is_left_out: Callable[[int], bool]) -> AbstractContextManager[
     return mock.patch("os.fsync", sync_the_rest)
 
 
+def _without_checksums() -> AbstractContextManager[object]:
+    """Whatever is read equals the stored checksum."""
+    return mock.patch("tensorkeep.format.index.Shard.checksum", lambda *_: mock.ANY)
+
+
 SABOTAGES = {
     "file-sync": Sabotage("the sync of files", "power", lambda: _without_sync(stat.S_ISREG)),
     "folder-sync": Sabotage("the sync of folders", "power", lambda: _without_sync(stat.S_ISDIR)),
     "fence": Sabotage("the fence", "overlap", lambda: mock.patch("tensorkeep.state.fence.hold", lambda *_: None)),
-    "checksum": Sabotage(
-        "the checksum of chunks", "damage", lambda: mock.patch("xxhash.xxh3_128_digest", lambda _: bytes(16))
-    ),
+    "checksum": Sabotage("the checksum of chunks", "damage", _without_checksums),
 }

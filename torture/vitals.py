@@ -14,9 +14,8 @@ import psutil
 
 from torture.harness.processes import PATIENCE, Hung, Ranks
 
-# Seconds for which a deadlock is watched, and for which a thread that has done its work may linger.
-_STILL = 1.0
-_LINGER = 10.0
+# Seconds for which no thread has run or been ready to, after which none is taken to run again.
+_STILL = 1.5
 
 
 class Usage(NamedTuple):
@@ -25,10 +24,10 @@ class Usage(NamedTuple):
     descriptors: int
 
     @classmethod
-    def now(cls, threads: int = 1) -> "Usage":
-        """Of this process, once it has no more than `threads`, and has given back what it no longer uses."""
-        process, deadline = psutil.Process(), time.monotonic() + _LINGER
-        while process.num_threads() > threads and time.monotonic() < deadline:
+    def now(cls) -> "Usage":
+        """Of this process, once its other threads are gone or stuck, and it has given back what it no longer uses."""
+        process, watch = psutil.Process(), _Watch(os.getpid())
+        while process.num_threads() > 1 and not watch.verdict():
             time.sleep(0.002)
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
@@ -56,24 +55,39 @@ def is_locked(root: Path) -> bool:
 def call(process: Ranks, method: str, *arguments: object) -> Any:
     """`Ranks.call` for one process. A deadlock is `Hung` within seconds, and a slow machine is waited for."""
     process.start(method, *arguments)
-    deadline, before = time.monotonic() + PATIENCE, None
+    watch = _Watch(process.pids[0])
     while True:
         try:
-            return process.results(_STILL)[0]
+            return process.results(_STILL / 4)[0]
         except Hung:
-            now = _sleepers(process.pids[0])
-            if now and now == before:
-                raise Hung("all of its threads wait for ever") from None
-            if time.monotonic() > deadline:
-                raise Hung(f"no answer in {PATIENCE:g} s") from None
-            before = now
+            if verdict := watch.verdict():
+                raise Hung(verdict) from None
 
 
-def _sleepers(pid: int) -> list[tuple[int, tuple[int, int]]] | None:
-    """How often each thread of a process and its children has run, if all of them are asleep."""
-    with suppress(psutil.NoSuchProcess):
-        family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
-        threads = [psutil.Process(thread.id) for process in family for thread in process.threads()]
-        if all(thread.status() == psutil.STATUS_SLEEPING for thread in threads):
-            return [(thread.pid, thread.num_ctx_switches()) for thread in threads]
-    return None
+class _Watch:
+    """On the threads of a process and of its children, but for the one that is watching."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._seen: object = None
+        self._started = self._moved = time.monotonic()
+
+    def verdict(self) -> str | None:
+        """Why it is no use to wait any longer."""
+        now, before, self._seen = time.monotonic(), self._seen, self._sleepers(self._pid)
+        if not before or self._seen != before:
+            self._moved = now
+        if now - self._moved > _STILL:
+            return "all of its threads wait for ever"
+        return f"no answer in {PATIENCE:g} s" if now - self._started > PATIENCE else None
+
+    @staticmethod
+    def _sleepers(pid: int) -> list[tuple[int, tuple[int, int]]] | None:
+        """How often each thread has run, if all of them are asleep."""
+        with suppress(psutil.NoSuchProcess):
+            family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+            ids = {thread.id for process in family for thread in process.threads()} - {threading.get_native_id()}
+            threads = list(map(psutil.Process, sorted(ids)))
+            if all(thread.status() == psutil.STATUS_SLEEPING for thread in threads):
+                return [(thread.pid, thread.num_ctx_switches()) for thread in threads]
+        return None
