@@ -24,6 +24,8 @@ from tests.children import PATIENCE, child, in_child, receive
 from tests.roots import contents, file_of, fill, resumed, steps, weights
 from tests.training import flip
 
+orphans_are_expected = pytest.mark.filterwarnings("ignore:.*just before its commit")
+
 
 def marked(step):
     """A state in which every byte tells its step. Its moments are large enough to be copied late."""
@@ -52,6 +54,7 @@ def survivor(root):
     return step, state["step"]
 
 
+@orphans_are_expected
 def test_a_kill_at_a_random_moment_leaves_the_last_durable_step_or_a_later_one(root):
     def save_for_ever(pipe):
         state = marked(0)
@@ -73,6 +76,7 @@ def test_a_kill_at_a_random_moment_leaves_the_last_durable_step_or_a_later_one(r
 
 
 @pytest.mark.parametrize("second", [20, 10], ids=["a new step", "the same step"])
+@orphans_are_expected
 def test_a_kill_before_each_change_to_the_disk_leaves_the_old_or_the_whole_new(second, tmp_path):
     def save(root, step, content):
         with tk.Checkpointer(root, marked(content), keep=1, start_over=True) as ckpt:

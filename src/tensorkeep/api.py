@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 from tensorkeep import reading
 from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.engine import interrupts
 from tensorkeep.engine import restore as restoring
 from tensorkeep.engine.ranks import Group, Ranks
 from tensorkeep.engine.restore import Wishes
@@ -32,7 +33,8 @@ _last: dict[int, Pending[Checkpoint]] = {}
 
 
 def wait_for_background_saves() -> None:
-    futures.wait(list(_in_flight.get(os.getpid(), ())))
+    if running := list(_in_flight.get(os.getpid(), ())):
+        interrupts.wait(lambda seconds: not futures.wait(running, seconds).not_done)
 
 
 def note_background_save(future: Future[Checkpoint]) -> None:
@@ -83,14 +85,16 @@ def save(  # type: ignore[misc]
         return label(step, None, metrics)
 
     saver = Saver(ranks, options, Checkpoint)
-    future = saver.save(state, place, FolderWriter(place.store), describe)
-    if not blocking:
-        _last[os.getpid()] = future
-    future.add_done_callback(lambda _: saver.arena.release())
-    note_background_save(future)
+    with interrupts.held():
+        future = saver.save(state, place, FolderWriter(place.store), describe)
+        if not blocking:
+            _last[os.getpid()] = future
+        future.add_done_callback(lambda _: saver.arena.release())
+        note_background_save(future)
     return future.result() if blocking else future
 
 
+@interrupts.held()
 def restore(
     state: dict[Any, Any],
     path: Location,
@@ -136,6 +140,7 @@ def load(
     return read_alone(place, "load", read)
 
 
+@interrupts.held()
 def read_alone(place: Place, purpose: str, read: Callable[[Checkpoint], Value]) -> Value:
     wait_for_background_saves()
     found = reading.first_good(place, Chooser(place.store, None), Ranks("self", 1).meet(purpose), read)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tensorkeep import log, reading
 from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.engine import interrupts
 from tensorkeep.engine.ranks import Group, Ranks
 from tensorkeep.engine.restore import Wishes
 from tensorkeep.engine.save import Options, Pending, Saver
@@ -103,6 +104,7 @@ class Checkpointer:
         self._state.update(entries)
         self._steps.watch(survey.optimizers(entries))
 
+    @interrupts.held()
     def save(
         self, step: int | None = None, *, tag: str | None = None, metrics: Mapping[str, Any] | None = None
     ) -> Pending[Checkpoint]:
@@ -134,6 +136,7 @@ class Checkpointer:
             raise Preempted(step)
         return self.save(step, metrics=metrics) if verdict.is_due else None
 
+    @interrupts.held()
     def restore(
         self,
         which: Which = None,
@@ -166,6 +169,7 @@ class Checkpointer:
         """Like `wait`, and wait for the mirror. Then give back the lock, the staging memory and the signal handlers."""
         self._close(None)
 
+    @interrupts.held()
     def _close(self, error: BaseException | None) -> None:
         # An error that is on its way up may be this rank's alone, and the others may never come.
         together = sys.exception() is None
@@ -195,7 +199,7 @@ class Checkpointer:
         try:
             with (self._ranks if together else Ranks("self", 1)).meet("close") as meeting:
                 while not meeting.ask(None, is_done):
-                    pass
+                    interrupts.deliver()
         except CheckpointError as error:
             # A rank that has failed is no reason to drop the copy.
             mirror.drain()

@@ -8,7 +8,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from tensorkeep.engine import cuda, memory
+from tensorkeep.engine import cuda, interrupts, memory
 from tensorkeep.format.index import SMALLEST_CHUNK
 
 BLOCK = 1 << 23
@@ -69,6 +69,7 @@ class Arena:
         with self._lock:
             self._free.append(slot)
 
+    @interrupts.held()
     def warm(self, size: int, pin: bool) -> None:
         """Get `size` bytes ready in the background."""
         self._wanted = min(-(-size // self.block), self.capacity) if size >= self.block else 0

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from tensorkeep.engine import interrupts
+
 Task = TypeVar("Task")
 
 # Enough requests in flight to keep a disk busy.
@@ -42,6 +44,7 @@ class Crew:
                     if task is None:
                         return
                     work(task)
+                    interrupts.deliver()
             except BaseException as error:
                 self.fail(error)
 
@@ -80,6 +83,7 @@ class Shift:
                 done.wait()
 
 
+@interrupts.held()
 def run_all(name: str, count: int, tasks: Iterable[Task], work: Callable[[Task], None]) -> None:
     """Do `tasks` on `count` threads, this one among them, and raise the first error."""
     crew = Crew()

@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
@@ -13,6 +14,7 @@ import msgspec
 import torch.distributed as dist
 
 from tensorkeep import errors, log
+from tensorkeep.engine import interrupts
 from tensorkeep.errors import RankError
 
 Message = TypeVar("Message")
@@ -59,7 +61,7 @@ def in_time(work: Callable[[], Reply], timeout: float) -> Reply:
 
     thread = threading.Thread(target=run, name="tensorkeep-meet", daemon=True)
     thread.start()
-    thread.join(min(timeout + min(timeout, _GRACE), threading.TIMEOUT_MAX))
+    interrupts.wait(lambda seconds: futures.wait([future], seconds).done, timeout + min(timeout, _GRACE))
     if not future.done():
         raise dist.DistNetworkError(_SILENT)
     return future.result()
@@ -267,4 +269,5 @@ class Meeting:
 
 
 def _nap(waited: float) -> None:
+    interrupts.deliver()
     time.sleep(min(0.0002 + waited / 10, 0.05))

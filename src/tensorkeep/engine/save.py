@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from tensorkeep import log
-from tensorkeep.engine import agree, collector, layout, lossy
+from tensorkeep.engine import agree, collector, interrupts, layout, lossy
 from tensorkeep.engine.arena import BLOCK, Arena
 from tensorkeep.engine.crew import cores
 from tensorkeep.engine.filing import Filing
@@ -39,12 +40,19 @@ class Pending(Future[Result]):
     # Whether anybody has asked for the outcome.
     was_seen = False
 
+    def done(self) -> bool:
+        # Without the lock, which Ctrl-C could leave taken.
+        return self._state == "FINISHED"
+
+    @interrupts.held()
     def result(self, timeout: float | None = None) -> Result:
         self.exception(timeout)
         return super().result()
 
+    @interrupts.held()
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        interrupts.wait(lambda seconds: futures.wait([self], seconds).done, timeout)
+        error = super().exception(0)
         self.was_seen = True
         return error
 
@@ -109,6 +117,7 @@ class Saver(Generic[Result]):
         if error:
             raise error
 
+    @interrupts.held()
     def save(
         self, state: Mapping[Any, Any], place: Place, target: Target, label: Callable[[], Label]
     ) -> Pending[Result]:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
-from tensorkeep.engine import blocks, cuda
+from tensorkeep.engine import blocks, cuda, interrupts
 from tensorkeep.engine.arena import Arena, Slot
 from tensorkeep.engine.crew import IO_THREADS, Crew, Shift, cores
 from tensorkeep.engine.layout import Block, Layout
@@ -113,7 +113,7 @@ class Transfer:
 
     def wait_until_copied(self) -> None:
         start = time.perf_counter()
-        self._copied.wait()
+        interrupts.wait(self._copied.wait)
         self._streams.hold_training()
         self.waited += time.perf_counter() - start
 
