@@ -8,6 +8,7 @@ work's share of the cores. Training on the CPU leaves no core free, so this is t
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.harness import disk, gpt2, options, process, report
 from benchmarks.harness.contenders import CONTENDERS
 from benchmarks.harness.report import Target, ratio, seconds
-from benchmarks.harness.trial import column, combine
+from benchmarks.harness.trial import BARE, column, combine
 
 OURS, ALL = "tensorkeep", "tensorkeep-all"
 PEERS = ["torch.save", "safetensors", "dcp-async"]
@@ -35,11 +36,22 @@ class Round:
     in_optimizer: float
 
 
+class BareWrites:
+    """As many bytes from memory that is ready, with no copy and no checksum: what the disk alone costs training."""
+
+    def __init__(self, folder, config):
+        self._disk, self._pool = disk.BareDisk(folder, config.state_bytes()), ThreadPoolExecutor(1)
+        self.close = self._pool.shutdown
+
+    def save(self, step):
+        return self._pool.submit(self._disk.write, f"step_{step}")
+
+
 class Trial:
     def __init__(self, name, folder, config):
         self._state, self._folder = gpt2.build(config), folder
         folder.mkdir()
-        self._tool = CONTENDERS[name](self._state, folder)
+        self._tool = BareWrites(folder, config) if name == BARE else CONTENDERS[name](self._state, folder)
         self._step = 0
         tokens = TensorDataset(torch.randint(config.vocabulary, (100_000, TOKENS + 1)))
         gpt2.step(self._state)
@@ -84,7 +96,7 @@ class Trial:
 
 
 def main(argv):
-    args = options.parser(__doc__, rounds=5, contenders=[OURS, ALL, *PEERS]).parse_args(argv)
+    args = options.parser(__doc__, rounds=5, contenders=[OURS, ALL, *PEERS, BARE]).parse_args(argv)
     config = gpt2.Config.of(args.tiny)
     report.heading(
         f"loop: {config.title()}, {TOKENS} tokens a step, {WORKERS} loader workers, medians of {args.rounds}"

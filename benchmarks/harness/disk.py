@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+_NAME = "bytes"
 _THREADS = 4
 _BLOCK = 8 << 20
 _SETTLE_SECONDS_PER_BYTE = 0.1e-9
@@ -17,7 +18,7 @@ class BareDisk:
     """`O_DIRECT` writes and reads of warm memory, on four threads, with nothing else to do."""
 
     def __init__(self, folder, size):
-        self._path = folder / "bytes"
+        self._folder = folder
         size += -size % mmap.PAGESIZE
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -32,8 +33,8 @@ class BareDisk:
     def change(self):
         self._words += 1
 
-    def write(self):
-        fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
+    def write(self, name=_NAME):
+        fd = os.open(self._folder / name, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
         # ext4 lets direct writes run side by side only where they do not extend the file.
         os.posix_fallocate(fd, 0, len(self._view))
         self._transfer(os.pwritev, fd)
@@ -41,7 +42,7 @@ class BareDisk:
         os.close(fd)
 
     def read(self):
-        fd = os.open(self._path, os.O_RDONLY | os.O_DIRECT)
+        fd = os.open(self._folder / _NAME, os.O_RDONLY | os.O_DIRECT)
         self._transfer(os.preadv, fd)
         os.close(fd)
 
@@ -49,7 +50,7 @@ class BareDisk:
         size = len(self._view)
         moved = sum(self._pool.map(lambda at: call(fd, [self._view[at : at + _BLOCK]], at), range(0, size, _BLOCK)))
         if moved != size:
-            raise OSError(f"{self._path}: moved {moved} of {size} bytes")
+            raise OSError(f"{self._folder}: moved {moved} of {size} bytes")
 
 
 def fsync(*paths):
