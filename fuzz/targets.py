@@ -205,6 +205,7 @@ def _calls_for(folder: Path) -> Iterator[tuple[str, tuple[Any, ...]]]:
     yield "size", (folder.name, name)
     yield "get", (folder.name, manifest.NAME, 10_000)
     yield "read", (folder.name, name, 8, 100)
+    yield "ranges", (folder.name, name, [(0, 8), (8, 100), (50, 0)])
     handles = [leaf for _, leaf in tree.leaves(Native(store, described).tree()) if isinstance(leaf, tree.Stored)]
     for codec, stored in zip(CODECS, handles, strict=False):
         box = tuple(n // 2 for n in stored.shape), tuple(n - n // 2 for n in stored.shape)

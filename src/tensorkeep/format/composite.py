@@ -83,9 +83,6 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-numpy_dtype = dtypes.from_numpy
-
-
 class _Shaped(TypedDict):
     shape: Shape
 
