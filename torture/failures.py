@@ -112,7 +112,7 @@ class _Series:
     def try_fault(self, fault: Fault) -> Trial:
         job = self._job
         trial = job.go_on("resume", self._folder) if self._case.is_first else Trial(Outcome.RIGHT)
-        trial = trial and self._suffer(fault) and self._check() and self._save_again() and self._check()
+        trial = trial and self._suffer(fault) and self._save_again() and self._check()
         if trial and (now := job.call("descriptors")) != self._descriptors:
             trial = Trial(Outcome.LEAK, f"by rank, {self._descriptors} descriptors have become {now}")
         if not trial:
@@ -127,22 +127,20 @@ class _Series:
         self._job.call("save_and_close" if self._case.setup.copy else "save", self._step)
 
     def _suffer(self, fault: Fault) -> Trial:
+        """A loss counts for more than the wording of the error."""
+        verdict = Trial(Outcome.RIGHT)
         self._tap.fail(_KINDS[fault.error], fault.number, fault.error, lasts=fault.lasts)
         try:
             self._save()
         except Raised as error:
             self.raised += 1
-            if not all(os.strerror(fault.error) in printed for printed in error.args):
-                self._tap.stop()
-                return self._check() and Trial(Outcome.UNCLEAR, f"the save says: {error}")
-        except Died as error:
-            self._tap.stop()
-            return self._check() and Trial(Outcome.UNCLEAR, f"in the save, {error}")
-        except Hung as error:
-            return Trial(Outcome.HANG, f"in the save, {error}")
-        finally:
-            self._tap.stop()
-        return Trial(Outcome.RIGHT)
+            named = sum(os.strerror(fault.error) in printed for printed in error.args)
+            if named < self._case.setup.ranks:
+                verdict = Trial(Outcome.UNCLEAR, f"{named} ranks name the cause, and the save says: {error}")
+        except (Died, Hung) as error:
+            verdict = Trial(Outcome.HANG if isinstance(error, Hung) else Outcome.UNCLEAR, f"in the save, {error}")
+        self._tap.stop()
+        return self._check() and verdict
 
     def _check(self) -> Trial:
         board, setup, folder = self._job.board, self._case.setup, self._folder

@@ -30,6 +30,8 @@ class Case:
     at_random: int
     # With replicas, the one rank's node is lost with it.
     kills_one: bool = False
+    # The first operation that is killed after, and the distance to the next.
+    operations: tuple[int, int] = (1, 1)
 
     def __str__(self) -> str:
         if self.setup.ranks == 1:
@@ -38,14 +40,14 @@ class Case:
         return f"{self.setup}, {f'one killed{lost}' if self.kills_one else 'all killed'}"
 
 
-# The slowest first, so that the cores finish together.
+# The slowest first, so that the cores finish together. A restart with replicas is so slow that its cases take turns.
 CASES = [
-    Case(Setup(3, copy="replicas"), 50, kills_one=True),
-    Case(Setup(3, copy="replicas"), 50),
+    Case(Setup(3, copy="replicas"), 25, kills_one=True, operations=(1, 2)),
+    Case(Setup(3, copy="replicas"), 25, operations=(2, 2)),
     Case(Setup(3, copy="mirror"), 50),
     Case(Setup(3), 100, kills_one=True),
     Case(Setup(3), 100),
-    Case(Setup(copy="mirror"), 150),
+    Case(Setup(copy="mirror"), 200),
     Case(Setup(), 500),
 ]
 
@@ -73,7 +75,8 @@ def _run_case(plan: Plan, pair: tuple[Case, Contender]) -> tuple[Row, Row]:
         # Within the next three saves, of which a mirror skips some.
         delays = [chance.uniform(0, 3 * seconds) for _ in range(plan.count(case.at_random))]
         at_random = [series.kill_in(delay, victim()) for delay in delays]
-        numbers = plan.sample(range(1, count + 1), "kills", str(case), "numbers")
+        first, stride = case.operations
+        numbers = plan.sample(range(first, count + 1, stride), "kills", str(case), "numbers")
         at_each = [series.kill_after(number, victim()) for number in numbers]
     return (
         row("SIGKILL at random", at_random, "inside a save"),

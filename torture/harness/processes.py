@@ -162,7 +162,8 @@ def _join(rank: int, count: int, server: socket.socket) -> None:
 
 def spread(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map` over the cores. Each worker is a fork with one thread, so it can start `Ranks`."""
-    pool = ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork"))
+    # A trial spends about as long waiting for the disk and for other ranks as it does computing.
+    pool = ProcessPoolExecutor(2 * len(os.sched_getaffinity(0)), multiprocessing.get_context("fork"))
     try:
         return list(pool.map(work, items))
     finally:
