@@ -37,6 +37,7 @@ def wait_for_background_saves() -> None:
         interrupts.wait(lambda seconds: not futures.wait(running, seconds).not_done)
 
 
+@interrupts.held()
 def note_background_save(future: Future[Checkpoint]) -> None:
     running = _in_flight.setdefault(os.getpid(), set())
     running.add(future)

@@ -15,24 +15,21 @@ from tensorkeep.engine.restore import Wishes
 from tensorkeep.engine.save import Options, Pending, Saver
 from tensorkeep.errors import CheckpointError, Preempted
 from tensorkeep.format.manifest import Label
+from tensorkeep.home import Home
 from tensorkeep.listing import StorageOptions
 from tensorkeep.pacing import Pacer
 from tensorkeep.reading import Restored
 from tensorkeep.run import schedule
 from tensorkeep.run.choose import Which
-from tensorkeep.run.keep import Keep, policies, positive
+from tensorkeep.run.keep import Keep, policies
 from tensorkeep.run.label import as_step, label
-from tensorkeep.run.mirror.courier import Courier
-from tensorkeep.run.mirror.root import MirrorRoot
-from tensorkeep.run.mirror.writer import MirroredWriter
 from tensorkeep.run.schedule import Every
-from tensorkeep.run.writer import RootWriter
 from tensorkeep.state import survey
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.state.steps import Steps
-from tensorkeep.storage import Location, Place, is_same
+from tensorkeep.storage import Location, Place
 
 
 class Checkpointer:
@@ -64,31 +61,19 @@ class Checkpointer:
         survey.check_state(state)
         cadence = None if every is None else schedule.cadence(every)
         self._state, self._rng = state, rng
-        self._place, self._ranks = Place(root, storage_options), Ranks(group, timeout)
-        rules = policies(keep)
+        place, self._ranks = Place(root, storage_options), Ranks(group, timeout)
         options = Options(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
-        second = None if mirror is None else Place(mirror, storage_options)
-        if second and is_same(self._place.store, second.store):
-            raise ValueError(f"The mirror {second.store.location} is the root itself. Pass another folder or URL.")
-        self._replicas = None
-        if replicas != 0:
-            # Late, since it needs gRPC.
-            from tensorkeep.peers.replicas.team import Replicas
-
-            self._replicas = Replicas(self._place, self._ranks, positive(replicas, "replicas"), reuse)
-            self._place = self._replicas.place
-        store = self._replicas.root if self._replicas else self._place.store
-        self._mirror = Courier(store, MirrorRoot(second, rules, reuse), self._ranks.timeout) if second else None
-        self._writer = (
-            MirroredWriter(store, rules, start_over, self._mirror)
-            if self._mirror
-            else RootWriter(store, rules, start_over)
-        )
         saver = self._saver = Saver(self._ranks, options, Checkpoint)
-        if self._replicas:
-            self._replicas.end_with(self._writer)
-            if mirroring := self._mirror:
-                self._replicas.stay_while(lambda: saver.is_busy or mirroring.is_busy)
+        self._home = Home(
+            place,
+            self._ranks,
+            rules=policies(keep),
+            start_over=start_over,
+            reuse=reuse,
+            mirror=None if mirror is None else Place(mirror, storage_options),
+            replicas=replicas,
+            is_saving=lambda: saver.is_busy,
+        )
         self._is_closed = self._is_warm = self._has_warned = False
         me = weakref.proxy(self)
         self._steps = Steps(lambda: me._warm())
@@ -115,7 +100,7 @@ class Checkpointer:
             self._warn_of_gradients()
             return label(step, tag, metrics)
 
-        future = self._saver.save(self._state, self._place, self._writer, describe)
+        future = self._saver.save(self._state, self._home.place, self._home.writer, describe)
         if self._pacer:
             self._pacer.restart(None)
         return future
@@ -131,7 +116,7 @@ class Checkpointer:
         if verdict.is_preempted:
             self.save(step, metrics=metrics)
             self.wait()
-            self._finish_mirror(together=True, quietly=True)
+            self._home.finish_mirror(together=True, quietly=True)
             self._pacer.signals.pass_on()
             raise Preempted(step)
         return self.save(step, metrics=metrics) if verdict.is_due else None
@@ -152,11 +137,10 @@ class Checkpointer:
         with self._ranks.meet("restore") as meeting:
             self._saver.wait()
             wishes = Wishes(strict, only, skip, rename, map_location, self._rng)
-            shelves = [self._mirror.root] if self._mirror else []
-            restored, history = reading.restore(self._state, self._place, which, wishes, meeting, shelves)
-            if self._replicas:
-                self._replicas.replenish(history, meeting)
-        self._writer.go_on_from(history)
+            home = self._home
+            restored, history = reading.restore(self._state, home.place, which, wishes, meeting, home.shelves)
+            home.replenish(history, meeting)
+        home.writer.go_on_from(history)
         if self._pacer:
             self._pacer.restart(restored.step)
         return restored
@@ -177,41 +161,18 @@ class Checkpointer:
             try:
                 self._saver.wait()
             except Exception:
-                self._finish_mirror(together=False, quietly=True)
+                self._home.finish_mirror(together=False, quietly=True)
                 raise
             if not isinstance(error, Preempted):
-                self._finish_mirror(together=together, quietly=error is not None)
+                self._home.finish_mirror(together=together, quietly=error is not None)
         finally:
             # After Ctrl-C the save may go on, and it still needs the lock.
             if not self._saver.is_busy:
                 self._release()
 
-    def _finish_mirror(self, *, together: bool, quietly: bool) -> None:
-        """The other ranks stay with the leader: a launcher that sees one of them end may stop the rest."""
-        if (mirror := self._mirror) is None or self._is_closed:
-            return
-
-        def is_done(_: object) -> bool:
-            if done := mirror.drain(min(self._ranks.timeout / 4, 5)):
-                mirror.check()
-            return done
-
-        try:
-            with (self._ranks if together else Ranks("self", 1)).meet("close") as meeting:
-                while not meeting.ask(None, is_done):
-                    interrupts.deliver()
-        except CheckpointError as error:
-            # A rank that has failed is no reason to drop the copy.
-            mirror.drain()
-            if not quietly:
-                raise
-            log.logger.error("%s", error)
-
     def _release(self) -> None:
         self._is_closed = True
-        self._writer.release()
-        if self._replicas:
-            self._replicas.close()
+        self._home.release()
         self._saver.arena.release()
         self._steps.close()
         if self._pacer:
