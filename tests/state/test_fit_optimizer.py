@@ -302,3 +302,13 @@ def test_what_a_restore_replaces_is_freed_without_the_cycle_collector(tmp_path):
     with collector.paused():
         tk.restore(state, tmp_path)
         assert moment() is None
+
+
+def test_a_count_that_a_group_has_gained_since_the_save_makes_a_rollback_inexact(root):
+    model = nn.Linear(2, 2)
+    state = {"model": model, "optim": torch.optim.SGD(model.parameters(), lr=0.1)}
+    tk.save(state, root)
+    state["optim"].param_groups[0].update(step=5, name="all")
+    with pytest.warns(UserWarning, match="was not there at the save"):
+        assert tk.restore(state, root).inexact == ["optim/param_groups/0/step"]
+    assert tk.restore(state, root, skip="optim/param_groups/0/step").inexact == []

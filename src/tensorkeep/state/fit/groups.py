@@ -53,6 +53,7 @@ def fit_groups(
             taken[key] = _setting(live.get(key), value, shared, matching)
         if found:
             _check_kind(optimizer, live, stored[found[0]], keys, matching)
+            _note_added(optimizer, live, stored[found[0]], place, matching)
         settings.append(taken)
     return settings
 
@@ -79,6 +80,14 @@ def _check_kind(optimizer: Optimizer, live: Tree, stored: Tree, keys: Keys, matc
         matching.report.problems[paths.join(keys)] = (
             f"stored an optimizer with {foreign[0]} and {foreign[1]}, wanted {type(optimizer).__name__}"
         )
+
+
+def _note_added(optimizer: Optimizer, live: Tree, stored: Tree, place: Keys, matching: Matching) -> None:
+    """A number that is neither stored nor declared may be a count that the optimizer has begun since the save."""
+    for key in live.keys() - stored.keys() - optimizer.defaults.keys() - _SET_BY_SCHEDULERS:
+        path = paths.join((*place, key))
+        if isinstance(live[key], int | float | torch.Tensor) and not matching.selection.excludes(path):
+            matching.report.inexact[path] = "was not there at the save, and stays as it is now"
 
 
 def fit_scheduler(scheduler: LRScheduler, live: Any, stored: Any, keys: Keys, matching: Matching) -> Any:

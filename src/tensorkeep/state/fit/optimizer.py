@@ -91,12 +91,7 @@ def fit_optimizer(optimizer: Optimizer, stored: Any, keys: Keys, matching: Match
                 del state[parameter]
         beside, rest = extras()
         settings = [{key: done() for key, done in taken.items()} for taken in taken_settings]
-        _install(
-            optimizer,
-            state | beside,
-            settings,
-            rest,
-        )
+        _install(optimizer, state | beside, settings, rest)
         return optimizer
 
     return finish
