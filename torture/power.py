@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from torture.harness.contenders import Contender, Setup
 from torture.harness.disk import Disk, Fate, Image
@@ -42,6 +43,7 @@ CASES = [
     Case(Setup(replaces="path")),
     Case(Setup(3)),
     Case(Setup(copy="mirror")),
+    Case(Setup(3, copy="replicas")),
 ]
 
 
@@ -80,7 +82,7 @@ def _record(plan: Plan, case: Case, contender: Contender) -> Disk:
                 job.call("make_root", folder)
             job.call("resume", folder)
             job.call("save", 1)
-            if case.setup.copy:
+            if case.setup.copy == "mirror":
                 # Only `close` says that the mirror has a checkpoint.
                 job.call("close")
                 job.call("resume", folder)
@@ -103,7 +105,18 @@ def _cuts(disk: Disk, chance: random.Random) -> dict[Cut, str]:
 
 def _judge(plan: Plan, setup: Setup, disk: Disk, cut: Cut, reader: Reader) -> Trial:
     with plan.folder() as folder:
+        if setup.copy == "replicas":
+            lost = plan.random("lost node", cut.acknowledged, len(cut.image)).randrange(setup.ranks)
+            disk.write(_gathered(cut.image, setup, lost), folder)
+            return reader.check(folder, cut.acknowledged).after(f"with node {lost} lost")
         disk.write(cut.image, folder)
         if setup.copy and not (trial := reader.check_copy(folder, setup.mirror(folder), cut.closed)):
             return trial
         return reader.check(folder, cut.acknowledged, then_save=True)
+
+
+def _gathered(image: Image, setup: Setup, lost: int) -> Image:
+    """The other nodes' folders copied into one, which a single process can read far sooner than three with helpers."""
+    nodes = [setup.root(Path(), rank).parent for rank in range(setup.ranks)]
+    kept = [(path, changes) for path, changes in image if not path.is_relative_to(nodes[lost])]
+    return tuple({nodes[0].joinpath(*path.parts[1:]): changes for path, changes in kept}.items())
