@@ -163,7 +163,7 @@ def verdicts(tmp_path_factory):
 
     # In a child, since the harness changes the process that it runs in.
     def work():
-        from torture import aims, endurance, patient
+        from torture import aims, endurance, interrupts, patient
         from torture.harness.contenders import Tensorkeep
         from torture.harness.rows import Plan
 
@@ -174,6 +174,8 @@ def verdicts(tmp_path_factory):
         plan = Plan(0, 0.005, folder)
         trials = [*patient.treat(plan, Tensorkeep, MISHAPS), *endurance.run(plan, [Hoarder])[0].failures]
         found = dict(zip([*MISHAPS, Hoarder], [(trial.outcome.value, trial.story) for trial in trials], strict=True))
+        locking = [trial for trial in interrupts.sweep(plan) if trial.place.function == "Condition.__enter__"]
+        found["in a lock"] = [(trial.outcome.value, trial.story) for trial in patient.treat(plan, Tensorkeep, locking)]
         return found | {"is swallowed": aims.Shot(deaf, nullcontext([])).is_swallowed}
 
     return in_child(work)
@@ -191,3 +193,7 @@ def test_memory_that_grows_with_each_save_is_a_leak(verdicts):
 
 def test_a_swallowed_ctrl_c_is_found(verdicts):
     assert verdicts["is swallowed"]
+
+
+def test_ctrl_c_just_as_a_lock_is_taken_neither_hangs_nor_leaks(verdicts):
+    assert set(verdicts["in a lock"]) == {("right", "")}

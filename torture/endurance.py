@@ -54,7 +54,7 @@ def _training(contender: Contender, folder: Path, rank: int) -> Saving:
     return Saving(prepare)
 
 
-def _small(root: Path, keep: int, rank: int) -> Saving:
+def _small(root: Path, keep: int | None, rank: int) -> Saving:
     """With next to no bytes to write, whatever depends on the size of the root shows."""
     checkpointer = tk.Checkpointer(root, {"step": (number := torch.zeros(()))}, keep=keep)
     restored = checkpointer.restore()
@@ -96,27 +96,29 @@ def _endure(plan: Plan, fault: str, name: str, saves: int, old: Ranks, make_new:
     return Row.of(fault, name, [trial], note)
 
 
-def _long_life(plan: Plan, contender: Contender) -> Row:
+def _long_life(plan: Plan, contender: Contender) -> list[Row]:
     folder, saves = plan.scratch / contender.name, plan.count(_SAVES // _STRETCHES) * _STRETCHES
     with Ranks(1, partial(_training, contender, folder / "old")) as old:
         make_new = partial(_training, contender, folder / "new")
-        return _endure(plan, f"{saves:,} saves in one process", contender.name, _SAVES, old, make_new)
+        return [_endure(plan, f"{saves:,} saves in one process", contender.name, _SAVES, old, make_new)]
 
 
-def _large_root(plan: Plan) -> Row:
-    """Real saves fill it. Another process then resumes from it, and prunes one checkpoint with each save."""
-    count = plan.count(_CHECKPOINTS)
-    make = partial(_small, plan.scratch / "large", count)
-    with Ranks(1, make) as filler:
+def _large_root(plan: Plan) -> list[Row]:
+    """Real saves fill it. Other processes resume from it: one that prunes with each save, and one that does not."""
+    root, count, rows = plan.scratch / "large", plan.count(_CHECKPOINTS), []
+    with Ranks(1, partial(_small, root, None)) as filler:
         _save(filler, count)
-    with Ranks(1, make) as old:
-        make_new = partial(_small, plan.scratch / "empty", 1)
-        row = _endure(plan, f"a root with {count:,} checkpoints", Tensorkeep.name, _SAVES_WHEN_FULL, old, make_new)
-    assert len(tk.checkpoints(plan.scratch / "large")) == count, "the root does not hold what `keep` says"
-    return row
+    assert len(tk.checkpoints(root)) == count, "the root is not full"
+    for keep in (count, None):
+        with Ranks(1, partial(_small, root, keep)) as old, plan.folder() as empty:
+            fault = f"a root with {count:,} checkpoints, `keep={keep}`"
+            make_new = partial(_small, empty, keep and 1)
+            rows.append(_endure(plan, fault, Tensorkeep.name, _SAVES_WHEN_FULL, old, make_new))
+    return rows
 
 
 def run(plan: Plan, contenders: list[Contender]) -> list[Row]:
     """The large root is tensorkeep's alone: what a peer's save does with older checkpoints is its caller's code."""
     large = [partial(_large_root, plan)] if Tensorkeep in contenders else []
-    return spread(operator.call, [*large, *(partial(_long_life, plan, contender) for contender in contenders)])
+    found = spread(operator.call, [*large, *(partial(_long_life, plan, contender) for contender in contenders)])
+    return [row for rows in found for row in rows]

@@ -161,11 +161,15 @@ def _at_random(plan: Plan, contender: Contender) -> Batch:
     return Batch("Ctrl-C at a random moment", contender, moments)
 
 
-def _at_each_place(plan: Plan) -> list[Batch]:
+def sweep(plan: Plan) -> list[AtPlace]:
+    """A trial for each place."""
     with admit(plan, Tensorkeep) as process:
-        places = vitals.call(process, "do", _places)
+        return list(vitals.call(process, "do", _places))
+
+
+def _at_each_place(plan: Plan) -> list[Batch]:
     # Drawn one by one, so that a place which timing has added or left out changes no other's lot.
-    places = [trial for trial in places if plan.random("place", trial.place).random() < plan.scale]
+    places = [trial for trial in sweep(plan) if plan.random("place", trial.place).random() < plan.scale]
     fault = "Ctrl-C at each place in the code"
     return [Batch(fault, Tensorkeep, places[first : first + _BATCH]) for first in range(0, len(places), _BATCH)]
 
