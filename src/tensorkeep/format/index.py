@@ -169,7 +169,7 @@ def decode(data: bytes, expected: Seal, ranks: int, where: str) -> Index:
 def _check_shapes(index: Index) -> None:
     """First, since the product of a long list of large numbers takes long."""
     catalog = index.catalog or Catalog([], [])
-    shapes = {part.shape for part in (*catalog.tensors, *catalog.meshes, *index.own)}
+    shapes = {tensor.shape for tensor in catalog.tensors + index.own} | {mesh.shape for mesh in catalog.meshes}
     if not all(map(boxes.is_shape, shapes | {shard.box.size for shard in index.shards})):
         raise ValueError("a shape is not that of any tensor")
 
