@@ -36,8 +36,8 @@ FAULTS = {
 }
 
 
-def torture(*arguments):
-    command = [sys.executable, "-m", "torture", *map(str, arguments)]
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
 
 
@@ -55,7 +55,7 @@ def counts(cell):
 @pytest.fixture(scope="module")
 def campaign(tmp_path_factory):
     folder = tmp_path_factory.mktemp("campaign")
-    done = torture("--scale", 0.005, "--dir", folder)
+    done = python("-m", "torture", "--scale", 0.005, "--dir", folder)
     assert done.stdout, done.stderr
     return done, folder
 
@@ -85,7 +85,7 @@ def test_the_campaign_fails_without_a_safeguard(safeguard, campaign):
 
 def test_a_miss_exits_with_1_and_says_what_was_done_and_how_to_repeat_it(tmp_path):
     arguments = ["--seed", "7", "--scale", "0.01", "--dir", str(tmp_path), "--sabotage", "fence"]
-    done = torture(*arguments)
+    done = python("-m", "torture", *arguments)
     assert done.returncode == 1
     assert "wrong bits: Race(staging_limit=1048576" in done.stderr
     assert f"To repeat: python -m torture {shlex.join(arguments)}\n" in done.stderr
@@ -93,7 +93,7 @@ def test_a_miss_exits_with_1_and_says_what_was_done_and_how_to_repeat_it(tmp_pat
 
 @pytest.mark.parametrize("arguments", [["--scale", "0"], ["--scale", "nan"], ["--dir", "nowhere"], ["--only", "x"]])
 def test_a_bad_option_is_named(arguments):
-    done = torture(*arguments)
+    done = python("-m", "torture", *arguments)
     assert done.returncode == 2 and arguments[0] in done.stderr.splitlines()[-1]
 
 
@@ -197,3 +197,26 @@ def test_a_swallowed_ctrl_c_is_found(verdicts):
 
 def test_ctrl_c_just_as_a_lock_is_taken_neither_hangs_nor_leaks(verdicts):
     assert set(verdicts["in a lock"]) == {("right", "")}
+
+
+BEHIND_THE_TAP = """
+import mmap, pathlib, sys
+from torture.harness import disk, tap
+
+tap.preload()
+folder = pathlib.Path(sys.argv[1]).resolve()
+recorder = tap.Tap(folder)
+recorder.attach()
+recorder.record()
+(folder / "file").write_bytes(b"old")
+disk.Disk(folder, recorder.operations())
+print("replayed", flush=True)
+with open(folder / "file", "r+b") as file:
+    mmap.mmap(file.fileno(), 0)[:] = b"new"
+disk.Disk(folder, recorder.operations())
+"""
+
+
+def test_a_change_that_the_record_lacks_stops_the_campaign(tmp_path):
+    done = python("-c", BEHIND_THE_TAP, tmp_path)
+    assert done.stdout == "replayed\n" and "The tap has missed" in done.stderr

@@ -73,7 +73,16 @@ def _save(process: Ranks, count: int) -> None:
         process.call("save", min(50, count - first))
 
 
-def _endure(plan: Plan, fault: str, name: str, saves: int, old: Ranks, make_new: Callable[[int], Saving]) -> Row:
+def _endure(
+    plan: Plan,
+    fault: str,
+    name: str,
+    saves: int,
+    old: Ranks,
+    make_new: Callable[[int], Saving],
+    *,
+    is_time_promised: bool = True,
+) -> Row:
     usages = []
     for _ in range(_STRETCHES):
         _save(old, plan.count(saves // _STRETCHES))
@@ -90,8 +99,8 @@ def _endure(plan: Plan, fault: str, name: str, saves: int, old: Ranks, make_new:
             pairs = [old.call("save", 1) + new.call("save", 1) for _ in range(_TIMED)]
         late, first = map(statistics.median, zip(*pairs, strict=True))
         timing = f"a save takes {late * 1e3:.1f} ms, {late / first:.2f}x the first ones"
-        note += f"; {timing}"
-        if late > _MOST_SLOWDOWN * first and not leaks:
+        note += f"; {timing}" if is_time_promised else f"; {timing}, which is a stated limit and not judged"
+        if is_time_promised and late > _MOST_SLOWDOWN * first and not leaks:
             trial = Trial(Outcome.SLOW, timing)
     return Row.of(fault, name, [trial], note)
 
@@ -113,7 +122,10 @@ def _large_root(plan: Plan) -> list[Row]:
         with Ranks(1, partial(_small, root, keep)) as old, plan.folder() as empty:
             fault = f"a root with {count:,} checkpoints, `keep={keep}`"
             make_new = partial(_small, empty, keep and 1)
-            rows.append(_endure(plan, fault, Tensorkeep.name, _SAVES_WHEN_FULL, old, make_new))
+            # Before it prunes, a save must see that all of those which `keep` counts are still there.
+            rows.append(
+                _endure(plan, fault, Tensorkeep.name, _SAVES_WHEN_FULL, old, make_new, is_time_promised=not keep)
+            )
     return rows
 
 
