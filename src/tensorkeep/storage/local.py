@@ -109,6 +109,7 @@ class LocalStore:
         with explained("write", self.path / name):
             os.replace(self.path / draft, self.path / name)
         self.sync()
+        self._sync_way()
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -121,7 +122,6 @@ class LocalStore:
 
     def lock(self) -> Callable[[], None]:
         self._make()
-        self._sync_way()
         with explained("lock", self.path):
             return lock.acquire(self.path)
 
