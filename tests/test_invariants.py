@@ -18,6 +18,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.format import dtypes, index, manifest
 from tensorkeep.format.boxes import Box
+from tensorkeep.storage.local import LocalStore
 from tests.children import child, in_child, receive
 from tests.engine.test_tensors import DTYPES, noise
 from tests.roots import contents, file_of, fill, resumed, steps, weights
@@ -314,6 +315,24 @@ def test_8_a_checkpointer_that_is_dropped_lets_go_of_the_lock(root):
     for step in range(20):
         tk.Checkpointer(root, state, start_over=True).save(step).result()
     assert len(steps(root)) == 20
+
+
+def test_8_a_reader_that_is_outrun_by_pruning_again_and_again_does_not_start_fresh(root, monkeypatch):
+    state, listing, races = weights(), LocalStore.list, [4, 3, 2, 1]
+
+    def list_and_fall_behind(store):
+        listed = listing(store)
+        if store.path == root and races and not is_saving.locked():
+            with is_saving:
+                state["w"].detach().fill_(step := races.pop())
+                writer.save(step).result()
+        return listed
+
+    is_saving = threading.Lock()
+    with tk.Checkpointer(root, state, keep=1) as writer:
+        writer.save(0).result()
+        monkeypatch.setattr(LocalStore, "list", list_and_fall_behind)
+        assert resumed(root) == 4
 
 
 def test_8_a_reader_always_gets_a_whole_checkpoint_while_the_writer_prunes(root):

@@ -62,9 +62,6 @@ class Served:
         if (files := _files(store)) or folder:
             return plain((files, []))
         found = history.scan(store)
-        if found.uncommitted and not found.records:
-            # The only checkpoint may have been pruned, for a newer one, between the listing and the reading.
-            found = history.scan(store)
         return plain(([], [*(record.folder for record in found.records), *found.damaged]))
 
     def _tensors(self, folder: str | None, attempt: str, codec: str, wishes: list[lossy.Wish]) -> Iterator[bytes]:

@@ -125,9 +125,9 @@ def _order(record: Record) -> tuple[int, float, int, str]:
     return record.manifest.sequence, record.manifest.created, len(folder), folder
 
 
-def scan(root: Store, known: Iterable[Record] = ()) -> History:
-    """The root's history, for its writer."""
-    return read(root, root.list().folders, known)
+def scan(root: Store, known: Sequence[Record] = ()) -> History:
+    """The root's history. `known` checkpoints are not read again."""
+    return _read_beside_writer(root, root.list().folders, known)
 
 
 def survey(place: Store) -> History:
@@ -140,17 +140,32 @@ def survey(place: Store) -> History:
             # A root may hold a manifest.json of the user's own.
             if not any(map(_FOLDER.fullmatch, folders)):
                 raise
-    found = read(place, folders)
+    found = _read_beside_writer(place, folders)
     orphans = set(found.orphans)
     for pause in _PAUSES:
         if orphans:
             time.sleep(pause)
             orphans = set(read(place, orphans).orphans)
-    # The only checkpoint may have been pruned, for a newer one, between the listing and the reading.
-    if orphans != set(found.orphans) or (found.uncommitted and not found.records):
+    if orphans != set(found.orphans):
         found = scan(place)
         found.orphans = {folder: why for folder, why in found.orphans.items() if folder in orphans}
     return found
+
+
+def _read_beside_writer(root: Store, folders: Iterable[str], known: Sequence[Record] = ()) -> History:
+    """The only checkpoint may be pruned for a newer one between a listing and the reading, time after time.
+
+    So the root has none only once two readings in a row find none, and its folders have stayed the same around both.
+    """
+    listed, steady = set(folders), 0
+    while True:
+        found = read(root, listed, known)
+        if found.records or not found.uncommitted:
+            return found
+        earlier, listed = listed, set(root.list().folders)
+        steady = steady + 1 if listed == earlier else 0
+        if steady == 2:
+            return found
 
 
 def together(histories: Sequence[History]) -> History:
