@@ -53,9 +53,11 @@ class Shot:
             with aim as sent:
                 _call(action)
             self.is_swallowed = bool(sent or self.landed) and not dropped
-        except BaseException:
+        except BaseException as error:
             if not self.landed:
                 raise
+            # A loop that catches ordinary errors would go on.
+            self.is_swallowed = isinstance(error, Exception)
         finally:
             sys.unraisablehook = hook
             # Any other is one that the call has left behind, for the search for leaks to find.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from torture.harness.contenders import Contender, Setup
+from torture.harness.contenders import Contender, Setup, Tensorkeep
 from torture.harness.job import Job, Reader
 from torture.harness.processes import Died, Hung, Raised, spread
 from torture.harness.rows import Outcome, Plan, Row, Trial
@@ -79,6 +79,7 @@ def _run_case(plan: Plan, pair: tuple[Case, Contender]) -> Row:
         ]
         chosen = plan.sample(faults, "failures", str(case), share=1 / case.thinning)
         trials = [series.try_fault(fault).after(str(fault)) for fault in chosen]
+        trials += series.try_syncs() if case == CASES[0] and contender is Tensorkeep else []
     return Row.of(f"failing operations: {case}", contender.name, trials, f"{series.raised} saves raised")
 
 
@@ -122,6 +123,25 @@ class _Series:
             self._start()
         return trial
 
+    def try_syncs(self) -> list[Trial]:
+        """A restore reads from the cache, so only an error can tell of a sync that has failed before the commit."""
+        self._tap.record()
+        self._save()
+        done = self._tap.operations()
+        commit = next(at for at, one in enumerate(done) if one.target.name == "manifest.json")
+        trials = []
+        # The commit has a sync of its own.
+        for number in range(1, sum(one.kind is Kind.SYNC for one in done[:commit]) + 2):
+            self._tap.fail({Kind.SYNC}, number, errno.EIO, lasts=False)
+            try:
+                self._save()
+                trials.append(Trial(Outcome.UNNOTICED, f"sync {number} fails, and the save is acknowledged"))
+            except Raised:
+                trials.append(Trial(Outcome.RIGHT))
+            self._tap.stop()
+            self._save()
+        return trials
+
     def _save(self) -> None:
         self._step += 1
         self._job.call("save_and_close" if self._case.setup.copy else "save", self._step)
@@ -134,7 +154,9 @@ class _Series:
             self._save()
         except Raised as error:
             self.raised += 1
-            named = sum(os.strerror(fault.error) in printed for printed in error.args)
+            # Only the error that the caller gets, and not those that led to it.
+            last = [printed.rpartition("Traceback (most recent call last):")[2] for printed in error.args]
+            named = sum(os.strerror(fault.error) in printed for printed in last)
             if named < self._case.setup.ranks:
                 verdict = Trial(Outcome.UNCLEAR, f"{named} ranks name the cause, and the save says: {error}")
         except (Died, Hung) as error:
