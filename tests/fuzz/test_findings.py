@@ -4,16 +4,19 @@ import datetime as dt
 import errno
 import random
 import zoneinfo
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from msgspec import msgpack
+from typer.testing import CliRunner
 
 import tensorkeep as tk
 from fuzz import forgery
 from fuzz.mutations import ENDLESS
+from tensorkeep import cli
 from tensorkeep.wire import MSGPackSerializer
 
 LONG = ["int", b"\x7f" * 2000]
@@ -125,3 +128,37 @@ def test_a_key_too_long_to_print_keeps_nothing_from_being_listed_or_found(root):
     assert tk.open(root).keys() == ["x/<long int>", "x/y"]
     assert tk.open(root)["x/y"] == 2
     assert tk.load(root) == {"x": {7**6000: 1, "y": 2}}
+
+
+@pytest.mark.parametrize("offset", [0, 2])
+def test_shards_that_overlap_are_damage_though_their_sizes_add_up(offset, tmp_path):
+    def change(index):
+        index["shards"][1][0], index["shards"][1][1][0] = "w", [offset]
+        index["catalog"]["tensors"] = [["w", "float32", [8], 0, False]]
+        index["values"] = msgpack.encode(["dict", "w", ["tensor", "w"]])
+
+    forge({"w": torch.ones(4), "x": torch.zeros(4)}, tmp_path, change)
+    with pytest.raises(tk.CorruptError, match="do not add up to w"):
+        tk.load(tmp_path)
+    assert CliRunner().invoke(cli.app, ["verify", str(tmp_path)]).exit_code == 1
+
+
+@pytest.mark.parametrize("key, value", [("pos", 2**30), ("pos", -1), ("torch", b"short"), ("python", None)])
+def test_a_global_generator_that_no_save_writes_is_damage_before_anything_is_touched(key, value, tmp_path):
+    state = {"w": torch.ones(2)}
+    with tk.Checkpointer(tmp_path, state) as ckpt:
+        folder = Path(ckpt.save(0).result().path)
+    ranks = forgery.read(folder)
+    ranks[0][0]["generators"] = msgpack.encode(put(msgpack.decode(ranks[0][0]["generators"]), key, value))
+    forgery.write(ranks, folder)
+    state["w"].zero_()
+    with pytest.raises(tk.CorruptError, match="a generator's state is not valid"):
+        tk.Checkpointer(tmp_path, state).restore()
+    assert not state["w"].any()
+
+
+def test_an_array_whose_field_is_an_array_of_arrays_is_no_damage(tmp_path):
+    array = np.ones(2, np.dtype([("triangle", np.dtype(("f4", 3)), 3)]))
+    tk.save({"array": array}, tmp_path)
+    loaded = tk.load(tmp_path)["array"]
+    assert (loaded.dtype, loaded.tobytes()) == (array.dtype, array.tobytes())

@@ -10,11 +10,12 @@ from typing import Any
 from tensorkeep.engine import spans
 from tensorkeep.engine.arena import Slot
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
-from tensorkeep.format import boxes, codecs, dtypes, index, manifest, values
+from tensorkeep.format import boxes, codecs, dtypes, index, manifest, tree, values
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, File, Index, Shard, Tensor
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
+from tensorkeep.state import generators
 from tensorkeep.storage.store import PAGE, Reader, Store
 
 
@@ -79,8 +80,11 @@ class Native:
         return self._decode((found.merged if rank is None else None) or found.values, rank or 0, handle)
 
     def generators(self, rank: int) -> dict[str, Any] | None:
-        data = self._index(rank).generators
-        return None if data is None else self._decode(data, rank, dict[str, Any]().__getitem__)
+        if (data := self._index(rank).generators) is None:
+            return None
+        states = self._decode(data, rank, dict[str, Any]().__getitem__)
+        generators.check(states, self.location)
+        return states
 
     def _decode(self, data: bytes, rank: int, handle: Callable[[str], Any]) -> Tree:
         where = self._where(manifest.index_name(self._manifest.attempt, rank))
@@ -91,7 +95,7 @@ class Native:
     def _locate(self, stored: Stored, box: Box) -> list[tuple[int, Shard, Box]]:
         """The shards that `box` touches, each with its rank and the overlap."""
         ranks = self._catalog.writers(self._tensors[stored.name], box) if stored.rank is None else [stored.rank]
-        found, volume = [], 0
+        found = []
         for rank in ranks:
             if not 0 <= rank < self.ranks:
                 break
@@ -106,8 +110,7 @@ class Native:
                     self._check_packing(shard, shard.packing, stored)
                 if overlap := shard.box.overlap(box):
                     found.append((rank, shard, overlap))
-                    volume += overlap.volume
-        if volume != box.volume:
+        if not boxes.tile([overlap for _, _, overlap in found], box):
             raise CorruptError(f"{self.location} is damaged: its shards do not add up to {stored.name}")
         return found
 
@@ -194,4 +197,8 @@ class Native:
                         )
                 self.tree(rank)
                 self.generators(rank)
+        with noting():
+            for _, leaf in () if findings else tree.leaves(self.tree()):
+                for stored in tree.handles(leaf):
+                    self._locate(stored, boxes.whole(stored.shape))
         return list(findings)

@@ -178,7 +178,8 @@ class _Assignment:
             if isinstance(writers := self._writers[name], list):
                 writers.append((rank, box))
         for name, writers in self._writers.items():
-            if isinstance(writers, list) and sum(b.volume for _, b in writers) != math.prod(self._sketches[name].shape):
+            whole = boxes.whole(self._sketches[name].shape)
+            if isinstance(writers, list) and not boxes.tile([box for _, box in writers], whole):
                 raise RankError(
                     f"The shards of {name} on the ranks that take part in this save do not add up to it. "
                     "Call it on all ranks that hold a part, with a group that has them all."

@@ -1,7 +1,6 @@
 """`torch.distributed.checkpoint`: a pickled index, and files in which each chunk is an archive of its own."""
 
 import io
-import math
 from functools import cache, partial
 from typing import Any
 
@@ -65,7 +64,7 @@ class _Items:
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         listed = (Box(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in described.state["chunks"])
         chunks, whole = [box for box in dict.fromkeys(listed) if box.volume], boxes.whole(shape)
-        if any(box.overlap(whole) != box for box in chunks) or sum(box.volume for box in chunks) != math.prod(shape):
+        if any(box.overlap(whole) != box for box in chunks) or not boxes.tile(chunks, whole):
             raise ValueError(f"the chunks of {name} do not add up to it")
         for box in chunks:
             info = self._places[name, box.offset][1]

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 import msgspec
+import xxhash
 
 Shape = tuple[int, ...]
 
@@ -78,6 +79,21 @@ class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
 @functools.lru_cache(maxsize=1024)
 def whole(shape: Shape) -> Box:
     return Box((0,) * len(shape), shape)
+
+
+def tile(parts: Sequence[Box], box: Box) -> bool:
+    """Whether `parts` cover each element of `box` once, in time that is linear in their number.
+
+    Volumes alone can add up although parts overlap. A true tiling adds up however each axis is stretched, and any other
+    fails to once the coordinates are replaced by their hashes.
+    """
+
+    def volume(one: Box) -> int:
+        edges = enumerate(zip(one.offset, one.size, strict=True))
+        scramble = xxhash.xxh3_64_intdigest
+        return math.prod(scramble(b"%d" % (at + n), dim) - scramble(b"%d" % at, dim) for dim, (at, n) in edges)
+
+    return list(parts) == [box] or sum(map(volume, parts)) == volume(box)
 
 
 class Mesh(msgspec.Struct, frozen=True, array_like=True, cache_hash=True):

@@ -52,7 +52,10 @@ def from_numpy(description: Any) -> np.dtype[Any]:
 def _check_numpy(description: Any) -> None:
     if isinstance(description, list):
         for field in msgspec.convert(description, list[list[Any]]):
-            _check_numpy(field[1])
-            msgspec.convert(field[2:], list[Shape])
+            _check_numpy(tuple(field[1:]))
+    elif isinstance(description, tuple):
+        # A field's element may be an array in its turn.
+        _check_numpy(description[0])
+        msgspec.convert(description[1:], list[Shape])
     elif not _NUMPY_CODE.fullmatch(description):
         raise ValueError(f"{description!r} is no dtype of NumPy's")

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep.errors import CorruptError
+
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 
 # A Mersenne Twister's 624 words and its place among them.
@@ -35,6 +37,16 @@ def capture(*, accelerator: bool = False) -> dict[str, Any]:
         if getattr(module, "is_initialized", module.is_available)():
             states[device.type] = module.get_rng_state().numpy().tobytes()
     return states
+
+
+def check(states: Mapping[str, Any], where: str) -> None:
+    """Raise unless `states` has the form that `capture` gives. The global generators stay as they are."""
+    try:
+        set_state(random.Random(0), states["python"])
+        set_state(torch.Generator(), states["torch"])
+        _unpack_arrays(states["numpy"])
+    except (ValueError, TypeError, LookupError, RuntimeError, struct.error) as error:
+        raise CorruptError(f"{where} is damaged: a generator's state is not valid: {error!r}") from None
 
 
 def apply(states: Mapping[str, Any], *, accelerator: bool = False) -> None:
@@ -139,5 +151,8 @@ def _pack_arrays(state: Any) -> Any:
 
 def _unpack_arrays(state: Any) -> Any:
     if isinstance(state, dict):
+        # NumPy reads memory at these two, and checks neither.
+        if not (0 <= state.get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+            raise ValueError("its position is outside its words")
         return {key: _unpack_arrays(value) for key, value in state.items()}
     return np.frombuffer(state[1], dtype=state[0]) if isinstance(state, tuple) else state
