@@ -312,3 +312,12 @@ def test_a_count_that_a_group_has_gained_since_the_save_makes_a_rollback_inexact
     with pytest.warns(UserWarning, match="was not there at the save"):
         assert tk.restore(state, root).inexact == ["optim/param_groups/0/step"]
     assert tk.restore(state, root, skip="optim/param_groups/0/step").inexact == []
+
+
+def test_a_count_that_live_parameters_share_is_not_shared_after_a_restore(root):
+    saved(step(with_adam(net("a"))), root)
+    state = step(with_adam(net("a")))
+    first, second = state["optim"].state.values()
+    second["step"] = first["step"]
+    tk.restore(state, root)
+    assert [own["step"].item() for own in step(state)["optim"].state.values()] == [2, 2]

@@ -179,3 +179,14 @@ def test_a_full_deque_gets_the_stored_tensors_whatever_it_holds_now(tmp_path):
     tk.restore({"frames": frames}, tmp_path)
 
     assert_same(list(frames), stored)
+
+
+def test_a_deque_whose_items_fit_is_restored_in_place(root):
+    generator, ring = torch.Generator().manual_seed(1), torch.ones(2, 3)
+    state = {"generators": deque([generator]), "rows": deque(ring.unbind())}
+    tk.save(state, root)
+    drawn = torch.rand(1, generator=generator)
+    ring.zero_()
+    tk.restore(state, root)
+    assert torch.equal(torch.rand(1, generator=generator), drawn)
+    assert torch.equal(ring, torch.ones(2, 3))

@@ -19,7 +19,6 @@ from tensorkeep.state.sharded import Sharded, Shards, Split
 
 # Smaller tensors cost nothing to copy at once, and include counters that code changes outside `step()`.
 _DEFER_FROM = 1 << 16
-_PLAIN = frozenset({torch.Tensor, nn.Parameter})
 
 
 class Role(enum.IntEnum):
@@ -77,7 +76,7 @@ class Leaves:
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
         """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
-        is_whole = type(value) in _PLAIN or _is_whole(value, keys)
+        is_whole = type(value) in sharded.PLAIN or _is_whole(value, keys)
         if type(value) is not Sharded and not _is_dense(value, keys):
             return value
         address = value.data_ptr() if is_whole else 0

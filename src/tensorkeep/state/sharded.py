@@ -13,7 +13,7 @@ from tensorkeep.format.boxes import Box, Mesh, Shape
 
 Shards = list[tuple[Box, torch.Tensor]]
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _meshes: WeakKeyDictionary[Any, tuple[Mesh, Any]] = WeakKeyDictionary()
 
 
@@ -56,7 +56,7 @@ class Window:
 
 
 def is_dtensor(value: object) -> bool:
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return False
     # Importing it takes most of a second, and nobody has one before that.
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)

@@ -324,3 +324,10 @@ def test_a_batch_that_was_interrupted_while_loading_is_not_counted(tmp_path):
     save(tmp_path, loader)
 
     assert take(restored(tmp_path, numbers(5))) == [2, 3, 4]
+
+
+def test_samples_are_counted_where_a_batch_sampler_yields_iterators():
+    loader = tk.resumable(DataLoader(list(range(8)), batch_sampler=[iter([n, n + 1]) for n in range(0, 8, 2)]))
+    batches = iter(loader)
+    next(batches), next(batches)
+    assert loader.state_dict()["position"]["progress"]["samples"] == 4

@@ -62,7 +62,9 @@ class _Fetch:
         generators.write(state)
 
     def run(self, order: Any) -> tuple[Any, int]:
-        return self.batch(order), self.size(order)
+        # First, since the indices may be an iterator.
+        size = self.size(order)
+        return self.batch(order), size
 
     def report(self) -> dict[str, Any]:
         return {"dataset": self.dataset.state_dict()} if has_state(self.dataset) else {}

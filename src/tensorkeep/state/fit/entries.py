@@ -73,7 +73,7 @@ class Fit:
             extra = None if isinstance(live, argparse.Namespace) else self._report.unexpected
             filled = self._named(fields, stored, keys, extra)
             return lambda: containers.set_fields(live, filled())
-        if has_tensors and _same_keys(live, stored) and not _is_queue(live):
+        if has_tensors and _same_keys(live, stored) and not _is_queue(live, stored):
             return self._container(live, stored, keys)
         value = self._rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
@@ -194,9 +194,13 @@ def _has_names(live: dict[Any, Any]) -> bool:
     return not isinstance(live, Counter | defaultdict) and bool(live) and all(type(k) is str for k in live)
 
 
-def _is_queue(live: Any) -> bool:
-    """The tensors in a deque come and go, so those that are there now say nothing of the stored ones."""
-    return isinstance(live, deque) and not containers.holds(live, lambda item: isinstance(item, nn.Parameter))
+def _is_queue(live: Any, stored: Any) -> bool:
+    """The tensors in a deque come and go, so those that are there now need not be able to hold the stored ones."""
+    if not isinstance(live, deque) or containers.holds(live, lambda item: isinstance(item, nn.Parameter)):
+        return False
+    held = {keys: leaf for keys, leaf in tree.leaves(live) if isinstance(leaf, torch.Tensor)}
+    is_repeated = len(set(map(id, held.values()))) < len(held)
+    return is_repeated or any(getattr(_at(stored, keys), "shape", t.shape) != t.shape for keys, t in held.items())
 
 
 def _same_keys(live: Any, stored: Any) -> bool:

@@ -83,10 +83,10 @@ def _check_kind(optimizer: Optimizer, live: Tree, stored: Tree, keys: Keys, matc
 
 
 def _note_added(optimizer: Optimizer, live: Tree, stored: Tree, place: Keys, matching: Matching) -> None:
-    """A number that is neither stored nor declared may be a count that the optimizer has begun since the save."""
+    """What is neither stored nor declared may be a count that the optimizer has begun since the save."""
     for key in live.keys() - stored.keys() - optimizer.defaults.keys() - _SET_BY_SCHEDULERS:
         path = paths.join((*place, key))
-        if isinstance(live[key], int | float | torch.Tensor) and not matching.selection.excludes(path):
+        if (type(live[key]) is int or isinstance(live[key], torch.Tensor)) and not matching.selection.excludes(path):
             matching.report.inexact[path] = "was not there at the save, and stays as it is now"
 
 

@@ -112,6 +112,10 @@ class Matching:
                 self.allocator.reads.append(Read(stored, box, tensor))
                 self.written.append(tensor)
 
+    def is_taken(self, live: torch.Tensor, stored: Stored) -> bool:
+        """Whether another stored tensor is already meant for this memory."""
+        return self._filled.get(tie_key(live), (stored,))[0] != stored
+
     def claim(self, identity: Hashable, live: object, stored: Stored, keys: Keys, shards: Shards) -> bool:
         """Whether `stored` is the first that is meant for this memory. Any later one must equal it."""
         if first := self._filled.get(identity):

@@ -239,7 +239,7 @@ class _Moments:
 
     def _count(self, live: torch.Tensor | None, stored: Stored, keys: Keys) -> torch.Tensor:
         device = self._device if self._counts_on_device else CPU
-        if live is None or (live.shape, live.device) != (stored.shape, device):
+        if live is None or (live.shape, live.device) != (stored.shape, device) or self._matching.is_taken(live, stored):
             return self._matching.allocator.tensor(stored, device)
         # A captured step holds on to this very tensor.
         self._matching.fill(live, stored, keys)
