@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from itertools import chain
+from itertools import chain, takewhile
 from unittest.mock import patch
 
 import torch
@@ -121,8 +121,7 @@ def deepspeed_saves(folder):
         engine.save_checkpoint(folder / name, client_state={"epoch": 5})
         found[name] = _live_values(deepspeed, engine)
         engine.destroy()
-    # DeepSpeed's accessors do not follow the round-robin order, which changes nothing in training.
-    return found | {"zero2-round-robin": found["zero2-aligned"]}
+    return found
 
 
 def deepspeed_goes_on_at_another_stage(folder):
@@ -154,6 +153,17 @@ def _from_flat(wrapper, parameter):
             }
 
 
+def _from_round_robin(wrapper, parameter):
+    """DeepSpeed's accessors do not follow this order, so the ranks' parts of its one group are joined here."""
+    (members,), (flat,) = wrapper.round_robin_bit16_groups, wrapper.single_partition_of_fp32_groups
+    start, values = sum(m.numel() for m in takewhile(lambda m: m is not parameter, members)), {}
+    own = {"weight": flat.detach()} | {key: wrapper.optimizer.state[flat][key] for key in ("exp_avg", "exp_avg_sq")}
+    for key, part in own.items():
+        dist.all_gather(parts := [torch.empty_like(part) for _ in range(dist.get_world_size())], part)
+        values[key] = torch.cat(parts)[start : start + parameter.numel()].view(parameter.shape)
+    return values
+
+
 def _live_values(deepspeed, engine):
     values = {}
     for name, parameter in engine.module.named_parameters():
@@ -162,6 +172,8 @@ def _live_values(deepspeed, engine):
                 values[name] = {"weight": parameter.detach().clone()}
         elif hasattr(engine.optimizer, "fp32_groups_flat"):
             values[name] = _from_flat(engine.optimizer, parameter)
+        elif getattr(engine.optimizer, "round_robin_gradients", False):
+            values[name] = _from_round_robin(engine.optimizer, parameter)
         elif engine.zero_optimization_stage():
             moments = {
                 k: deepspeed.utils.safe_get_full_optimizer_state(parameter, k) for k in ("exp_avg", "exp_avg_sq")
