@@ -51,6 +51,17 @@ def test_damage_in_a_cached_file_is_found(part, saved, root):
         tk.restore(tensors(torch.zeros), root)
 
 
+def test_damaged_bytes_do_not_stay_in_a_live_tensor(root):
+    tk.save({"w": torch.ones(3_000_000)}, root)
+    file = file_of(root, "*.safetensors")
+    flip(file, file.stat().st_size // 2)
+    file.read_bytes()
+    live = {"w": torch.zeros(3_000_000)}
+    with pytest.raises(tk.CorruptError):
+        tk.restore(live, root)
+    assert set(live["w"].unique().tolist()) <= {0, 1}
+
+
 def test_a_file_that_is_not_cached_is_left_to_direct_reads(saved):
     with open(saved[1], "rb") as file:
         os.fsync(file.fileno())

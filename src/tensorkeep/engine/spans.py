@@ -129,7 +129,7 @@ def read(
             if span.file not in readers:
                 readers[span.file] = open_file(span.file)
         reader, (start, stop) = readers[span.file], span.stored()
-        if not _read_straight(span, reader, on_damage):
+        if not _read_straight(span, reader):
             data = slot("stored")[: stop - start]
             # A check of the files must see the disk, not a copy in memory.
             if not (span.wants[0].is_read and reader.read_cached(start, data)):
@@ -150,8 +150,11 @@ def read(
             reader.close()
 
 
-def _read_straight(span: Span, reader: Reader, on_damage: OnDamage) -> bool:
-    """From a file that is in memory, chunks are copied just once, and verified where they have landed."""
+def _read_straight(span: Span, reader: Reader) -> bool:
+    """From a file that is in memory, chunks are copied just once, and verified where they have landed.
+
+    False if the span has to be read the ordinary way, which is also what reports damage.
+    """
     if len(span.wants) > _MOST_STRAIGHT or not all(wanted.is_straight for wanted in span.wants):
         return False
     for wanted in span.wants:
@@ -161,7 +164,9 @@ def _read_straight(span: Span, reader: Reader, on_damage: OnDamage) -> bool:
             if not reader.read_cached(low, chunk):
                 return False
             if xxhash.xxh3_128_digest(chunk) != shard.checksum(low):
-                on_damage(span.file, shard)
+                # Damaged bytes must not stay in a live tensor, where they would pass for weights.
+                chunk[:] = bytes(len(chunk))
+                return False
     return True
 
 
