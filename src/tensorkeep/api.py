@@ -7,9 +7,8 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Literal, overload
 
-from tensorkeep import reading
+from tensorkeep import interrupts, reading
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.engine import interrupts
 from tensorkeep.engine import restore as restoring
 from tensorkeep.engine.ranks import Group, Ranks
 from tensorkeep.engine.restore import Wishes

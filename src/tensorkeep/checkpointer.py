@@ -7,9 +7,8 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
-from tensorkeep import log, reading
+from tensorkeep import interrupts, log, reading
 from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.engine import interrupts
 from tensorkeep.engine.ranks import Group, Ranks
 from tensorkeep.engine.restore import Wishes
 from tensorkeep.engine.save import Options, Pending, Saver

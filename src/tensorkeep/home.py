@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorkeep import log
-from tensorkeep.engine import interrupts
+from tensorkeep import interrupts, log
 from tensorkeep.engine.meeting import Meeting
 from tensorkeep.engine.ranks import Ranks
 from tensorkeep.errors import CheckpointError

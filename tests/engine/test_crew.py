@@ -36,3 +36,24 @@ def test_ctrl_c_does_not_return_while_a_thread_still_works():
         return type(crew.error), list(finished)
 
     assert in_child(work) == (KeyboardInterrupt, [True])
+
+
+def test_ctrl_c_is_not_lost_behind_an_error_that_the_caller_would_handle():
+    def work():
+        begun, failed = threading.Event(), threading.Event()
+
+        def task(_):
+            if threading.current_thread() is not threading.main_thread():
+                begun.wait(PATIENCE)
+                raise KeyError
+            begun.set()
+            failed.wait(PATIENCE)
+            signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            run_all("test", 2, [1, 2], task, failed.set)
+        except BaseException as error:
+            return type(error)
+
+    assert in_child(work) is KeyboardInterrupt

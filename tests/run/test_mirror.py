@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep import log
+from tensorkeep import interrupts, log
 from tensorkeep.storage.files import LocalWriter
 from tensorkeep.storage.local import LocalStore
-from tests.children import PATIENCE, child, receive
+from tests.children import PATIENCE, child, in_child, receive
 from tests.roots import contents, file_of, fill, resumed, steps, weights
 from tests.run.mirrors import arrived, gated, largest, lora, save, unplugged, until
 from tests.training import assert_same, flip
@@ -175,6 +175,19 @@ def test_close_gives_up_on_a_mirror_that_hangs_and_the_copy_commits_nothing_late
     until(lambda: not any(thread.name.startswith("tensorkeep-mirror") for thread in threading.enumerate()))
 
     assert steps(mirror) == []
+
+
+def test_the_first_ctrl_c_ends_the_wait_for_a_mirror_that_hangs(root, mirror):
+    def work():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with gated(), interrupts.held():
+            ckpt = tk.Checkpointer(root, weights(), mirror=mirror)
+            ckpt.save(1).result()
+            signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                ckpt._home._courier.drain(1)
+
+    in_child(work)
 
 
 def test_a_failing_mirror_does_not_hide_the_error_that_ends_training(root, mirror, caplog):

@@ -13,11 +13,6 @@ from tests.roots import contents, file_of, fill, resumed, steps, weights
 SAYS = "checkpoint_20 has its data but no manifest.json"
 
 
-@pytest.fixture(autouse=True)
-def no_waiting_for_a_commit(monkeypatch):
-    monkeypatch.setattr(history, "_PAUSES", (0,))
-
-
 @pytest.fixture
 def orphan(root):
     fill(root, [{"step": step, "tag": "last", "metrics": {"loss": -step}} for step in (30, 20)])
@@ -86,9 +81,34 @@ def test_a_deletion_that_stops_at_any_file_alarms_nobody(root, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_reader_waits_for_a_commit_that_is_under_way(root, monkeypatch):
-    file = fill(root, [1, 2]) / "checkpoint_2/manifest.json"
-    aside = file.rename(root / "aside")
-    monkeypatch.setattr("time.sleep", lambda _: aside.rename(file))
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_reader_beside_a_commit_that_is_held_up_is_not_alarmed(root, tmp_path, monkeypatch, mirrored):
+    commit, seen = LocalStore.commit, []
 
-    assert steps(root) == [1, 2]
+    def look_and_commit(store, *arguments, **options):
+        seen.append((len(list(store.path.glob("*.index"))), history.survey(LocalStore(store.path.parent)).orphans))
+        commit(store, *arguments, **options)
+
+    monkeypatch.setattr(LocalStore, "commit", look_and_commit)
+    fill(root, [1], mirror=tmp_path / "mirror" if mirrored else None)
+
+    assert seen == [(1, {})] * (1 + mirrored)
+    assert not list(tmp_path.rglob("*.draft"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rank_that_is_done_before_rank_0_has_begun_is_no_orphan(root):
+    saved = fill(root, [1]) / "checkpoint_1"
+    (saved / "manifest.json").unlink()
+    for file in list(saved.iterdir()):
+        file.rename(saved / file.name.replace("-0", "-1", 1))
+
+    assert steps(root) == []
+
+
+def test_steps_are_counted_on_from_the_checkpoint_that_is_restored(root):
+    (fill(root, [0, 1]) / "checkpoint_1/manifest.json").unlink()
+    with tk.Checkpointer(root, weights()) as ckpt:
+        with pytest.warns(match="checkpoint_1 has its data"):
+            assert ckpt.restore().step == 0
+        assert ckpt.save().result().step == 1

@@ -10,6 +10,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.format import manifest
+from tensorkeep.run import history
 from tensorkeep.storage import Place
 from tests.minio import ACCESS_KEY, SECRET_KEY, key_of
 from tests.storage.proxy import COMMIT, LISTING, PART
@@ -126,6 +127,29 @@ def test_a_frozen_base_crosses_the_network_once(s3_root, proxy):
 
     assert sum(request.sent + request.received for request in proxy.requests) < 0.03 * model[0].weight.nbytes
     assert_same(tk.load(s3_root)["model"], model.state_dict())
+
+
+def test_a_step_that_could_not_be_pruned_can_be_saved_again(s3_root, proxy):
+    with tk.Checkpointer(s3_root, weight(1), keep=1, storage_options=proxy.options) as ckpt:
+        ckpt.save(1).result()
+        proxy.spoil(r"^(DELETE|POST .*delete)", "denied")
+        with pytest.warns(match="Could not tidy"):
+            ckpt.save(2).result()
+        proxy.heal()
+        ckpt.save(1)
+
+    assert [checkpoint.step for checkpoint in tk.checkpoints(s3_root)] == [1]
+
+
+def test_a_save_whose_commit_is_yet_to_come_does_not_look_like_a_lost_manifest(s3_root, proxy):
+    proxy.spoil(COMMIT, "stall", times=1)
+    with tk.Checkpointer(s3_root, weight(1), storage_options=proxy.options) as ckpt:
+        ckpt.save(1)
+        proxy.wait_for(COMMIT)
+        found = history.survey(Place(s3_root).store)
+        proxy.unstall.set()
+
+    assert (found.uncommitted, found.orphans) == (["checkpoint_1"], {})
 
 
 def test_a_compressed_file_goes_out_in_valid_parts(s3_root, proxy):

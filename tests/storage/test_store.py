@@ -111,6 +111,15 @@ def test_a_commit_creates_and_replaces_and_leaves_no_draft(store):
     assert contents(store) == (["manifest.json"], [])
 
 
+def test_a_commit_takes_away_the_draft_that_marked_its_save(store):
+    attempt = "0123456789abcdef"
+    store.put(f"{attempt}.draft", b"")
+    store.commit("manifest.json", b"first", attempt=attempt, replaces=None)
+
+    assert store.get("manifest.json", 99) == b"first"
+    assert contents(store) == (["manifest.json"], [])
+
+
 def test_deleting_spares_other_files_and_overlooks_missing_ones(store):
     folder = store.child("folder")
     for name in "abc":

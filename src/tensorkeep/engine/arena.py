@@ -8,7 +8,8 @@ import threading
 import weakref
 from contextlib import suppress
 
-from tensorkeep.engine import cuda, interrupts, memory
+from tensorkeep import interrupts
+from tensorkeep.engine import cuda, memory
 from tensorkeep.format.index import SMALLEST_CHUNK
 
 BLOCK = 1 << 23

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from tensorkeep.engine import interrupts
+from tensorkeep import interrupts
 
 Task = TypeVar("Task")
 
@@ -19,7 +19,7 @@ def cores() -> int:
 
 
 class Crew:
-    """The first error is kept, and stops all tasks that have not begun."""
+    """The first error is kept, and stops all tasks that have not begun. Ctrl-C outranks it: errors get handled."""
 
     def __init__(self, on_error: Callable[[], None] = lambda: None) -> None:
         self.error: BaseException | None = None
@@ -29,7 +29,8 @@ class Crew:
 
     def fail(self, error: BaseException) -> None:
         with self._lock:
-            self.error = self.error or error
+            if self.error is None or (isinstance(self.error, Exception) and not isinstance(error, Exception)):
+                self.error = error
         self._on_error()
 
     def start(self, name: str, count: int, tasks: Iterable[Task], work: Callable[[Task], None]) -> "Shift":
@@ -84,9 +85,15 @@ class Shift:
 
 
 @interrupts.held()
-def run_all(name: str, count: int, tasks: Iterable[Task], work: Callable[[Task], None]) -> None:
+def run_all(
+    name: str,
+    count: int,
+    tasks: Iterable[Task],
+    work: Callable[[Task], None],
+    on_error: Callable[[], None] = lambda: None,
+) -> None:
     """Do `tasks` on `count` threads, this one among them, and raise the first error."""
-    crew = Crew()
+    crew = Crew(on_error)
     shift = crew.start(name, count - 1, tasks, work)
     shift.help()
     shift.join()

@@ -113,6 +113,10 @@ class Job:
         data = index.encode(staged.filing.conclude(found, staged.store, attempt, meeting.rank))
         name = manifest.index_name(attempt, meeting.rank)
         self._names.append(name)
+        if meeting.rank == 0:
+            # Until the commit, this tells readers that the manifest is yet to come, and not lost.
+            self._names.append(manifest.draft_name(attempt))
+            staged.store.put(manifest.draft_name(attempt), b"")
         staged.store.put(name, data)
         staged.store.sync()
         # From here on the leader may commit, whatever this rank hears of it.

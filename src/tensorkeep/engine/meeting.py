@@ -13,8 +13,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 import torch.distributed as dist
 
-from tensorkeep import errors, log
-from tensorkeep.engine import interrupts
+from tensorkeep import errors, interrupts, log
 from tensorkeep.errors import RankError
 
 Message = TypeVar("Message")

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from tensorkeep import log
-from tensorkeep.engine import agree, collector, interrupts, layout, lossy
+from tensorkeep import interrupts, log
+from tensorkeep.engine import agree, collector, layout, lossy
 from tensorkeep.engine.arena import BLOCK, Arena
 from tensorkeep.engine.crew import cores
 from tensorkeep.engine.filing import Filing
@@ -52,6 +52,7 @@ class Pending(Future[Result]):
     @interrupts.held()
     def exception(self, timeout: float | None = None) -> BaseException | None:
         interrupts.wait(lambda seconds: futures.wait([self], seconds).done, timeout)
+        interrupts.deliver()
         error = super().exception(0)
         self.was_seen = True
         return error

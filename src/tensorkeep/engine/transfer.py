@@ -6,7 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
-from tensorkeep.engine import blocks, cuda, interrupts
+from tensorkeep import interrupts
+from tensorkeep.engine import blocks, cuda
 from tensorkeep.engine.arena import Arena, Slot
 from tensorkeep.engine.crew import IO_THREADS, Crew, Shift, cores
 from tensorkeep.engine.layout import Block, Layout

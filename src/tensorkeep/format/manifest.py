@@ -77,6 +77,10 @@ def attempt_of(file: str) -> str | None:
     return match[1] if match else None
 
 
+def draft_name(attempt: str) -> str:
+    return f"{attempt}.draft"
+
+
 def index_name(attempt: str, rank: int) -> str:
     return f"{attempt}-{rank}.index"
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
+from tensorkeep import interrupts
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.peers import protocol
 from tensorkeep.peers.address import Address
@@ -99,7 +100,7 @@ class Line:
                 return value
             finally:
                 replies.cancel()
-            time.sleep(pause := min(2 * pause, 0.5))
+            interrupts.sleep(pause := min(2 * pause, 0.5))
 
     def stream(self, method: str, *arguments: Any) -> Generator[bytes, None, None]:
         """The replies of one try, unchecked. They just end if it fails, or once it has had its share of the timeout."""

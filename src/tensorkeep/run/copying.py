@@ -65,6 +65,9 @@ class Copier:
         replaces, old = folder.occupant(destination) if manifest.NAME in present else (None, None)
         if replaces is not None and not replace and (old.attempt != wanted.attempt if old else others):
             raise StorageError(f"{destination.location} holds another checkpoint. Pass --force to replace it.")
+        data, draft = manifest.encode(wanted), manifest.draft_name(wanted.attempt)
+        if data != replaces and draft not in present:
+            destination.put(draft, b"")
         try:
             names = self.bring(source, wanted, destination, range(len(wanted.indexes)), advance)
         except CorruptError:
@@ -75,10 +78,10 @@ class Copier:
         if not names <= set(destination.list().files):
             raise StorageError(f"Files of {destination.location} were deleted during the copy. Stop the other writer.")
         advance(0)
-        if draft := present & {f"{wanted.attempt}.draft"}:
-            destination.delete(draft)
-        if (data := manifest.encode(wanted)) != replaces:
+        if data != replaces:
             destination.commit(manifest.NAME, data, attempt=wanted.attempt, replaces=replaces)
+        elif draft in present:
+            destination.delete([draft])
         if others:
             folder.sweep(destination)
 

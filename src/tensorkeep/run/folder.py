@@ -51,7 +51,7 @@ def delete(store: Store, spare: Container[str] = ()) -> None:
     for attempt in history.finished_attempts(set(store.list().files)):
         # This shows that the manifest went on purpose. A full disk must not keep it from going.
         with suppress(StorageError):
-            store.put(f"{attempt}.draft", b"")
+            store.put(manifest.draft_name(attempt), b"")
     store.delete([manifest.NAME])
     sweep(store, spare=spare)
 

@@ -12,8 +12,7 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.storage.store import Store
 
 _FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")
-# In seconds: a reader's waits for a save that has written all but its manifest, and a read that meets no disk.
-_PAUSES = (0.005, 0.02, 0.075, 0.2)
+# In seconds: a read that meets no disk.
 _QUICK_READ = 0.0002
 
 # The attempt is not enough to tell checkpoints apart: a user may have copied one to another folder of its root.
@@ -54,7 +53,7 @@ class History:
 
     @property
     def next_step(self) -> int:
-        return step_after([*(record.folder for record in self.records), *self.damaged, *self.orphans])
+        return step_after([*(record.folder for record in self.records), *self.damaged])
 
     @property
     def sequence(self) -> int:
@@ -81,9 +80,9 @@ def read_manifest(store: Store) -> Manifest:
 def finished_attempts(files: Collection[str]) -> set[str]:
     """The attempts whose ranks have all written their index, and that have no draft of a manifest.
 
-    A commit has a draft, and so has a deletion, until the last file goes.
+    A save has a draft from before rank 0's index until the commit, and a deletion until the last file goes.
     """
-    attempts = set(filter(None, map(manifest.attempt_of, files)))
+    attempts = {one for one in map(manifest.attempt_of, files) if one and manifest.index_name(one, 0) in files}
     # Each name starts with `<attempt>-<rank>`, but for a draft's, which no index can match.
     owners = {"-".join(name.split(".")[0].split("-")[:2]) for name in files if manifest.attempt_of(name)}
     return attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files}
@@ -103,10 +102,7 @@ def read(root: Store, folders: Iterable[str], known: Iterable[Record] = ()) -> H
         except NotFoundError:
             found.uncommitted.append(folder)
             if manifest.NAME not in (files := set(store.list().files)) and finished_attempts(files):
-                found.orphans[folder] = (
-                    f"{store.location} has its data but no {manifest.NAME}, which was deleted unless the save was "
-                    "stopped just before its commit"
-                )
+                found.orphans[folder] = f"{store.location} has its data but no {manifest.NAME}"
 
     unread = list(filter(_FOLDER.fullmatch, listed.difference(record.folder for record in found.records)))
     # Threads pay where each read is a round trip. Where it comes from memory, they only fight over the GIL.
@@ -140,16 +136,7 @@ def survey(place: Store) -> History:
             # A root may hold a manifest.json of the user's own.
             if not any(map(_FOLDER.fullmatch, folders)):
                 raise
-    found = _read_beside_writer(place, folders)
-    orphans = set(found.orphans)
-    for pause in _PAUSES:
-        if orphans:
-            time.sleep(pause)
-            orphans = set(read(place, orphans).orphans)
-    if orphans != set(found.orphans):
-        found = scan(place)
-        found.orphans = {folder: why for folder, why in found.orphans.items() if folder in orphans}
-    return found
+    return _read_beside_writer(place, folders)
 
 
 def _read_beside_writer(root: Store, folders: Iterable[str], known: Sequence[Record] = ()) -> History:

@@ -104,6 +104,15 @@ class Ledger:
             with folder.tidying(self._root):
                 folder.sweep(self._root.child(name), spare=spare)
 
+    def delete(self, records: Iterable[Record], spare: Container[str]) -> None:
+        """A folder that cannot be deleted is remembered, since its step may be saved again before the next listing."""
+        for record in records:
+            assert record.folder is not None
+            self.found.uncommitted.append(record.folder)
+            with folder.tidying(self._root):
+                folder.delete(record.store(self._root), spare)
+                self.found.uncommitted.pop()
+
     def settle(self, rejected: Container[Key]) -> None:
         records = self.found.records
         if len(records) >= self._settle_at:

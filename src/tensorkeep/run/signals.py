@@ -3,15 +3,12 @@
 import os
 import signal
 import sys
-import threading
 from types import FrameType
 from typing import Any
 
+from tensorkeep.interrupts import on_main_thread
+
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 class Signals:
@@ -22,7 +19,7 @@ class Signals:
         # The signals that the earlier handlers have yet to hear of, and those that they have heard of.
         self._owed: dict[int, FrameType | None] = {}
         self._passed: set[int] = set()
-        for number in _SIGNALS if _on_main_thread() else ():
+        for number in _SIGNALS if on_main_thread() else ():
             earlier = self._earlier[number] = _skip_closed(signal.getsignal(number) or signal.SIG_DFL, number)
             if isinstance(earlier, Signals):
                 self._owed, self._passed = earlier._owed, earlier._passed
@@ -58,7 +55,7 @@ class Signals:
 
     def close(self) -> None:
         self._process = None
-        for number in self._earlier if _on_main_thread() else ():
+        for number in self._earlier if on_main_thread() else ():
             if signal.getsignal(number) is self:
                 signal.signal(number, _skip_closed(self, number))
 

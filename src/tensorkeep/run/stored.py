@@ -10,7 +10,7 @@ from functools import cached_property
 import xxhash
 
 from tensorkeep.engine import audit
-from tensorkeep.engine.crew import Crew, run_all
+from tensorkeep.engine.crew import run_all
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import LARGEST_CHUNK, Index, Piece
@@ -79,12 +79,7 @@ class DataFile:
             advance(len(data))
 
         # A writer may hold a block back until the one before has come, so it has to hear of a failure.
-        crew = Crew(writer.abort)
-        shift = crew.start("copy", threads - 1, blocks, send)
-        shift.help()
-        shift.join()
-        if crew.error:
-            raise crew.error
+        run_all("copy", threads, blocks, send, on_error=writer.abort)
 
     def _owner(self, position: int) -> str:
         """What the byte at `position` belongs to."""

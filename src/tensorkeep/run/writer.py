@@ -141,9 +141,7 @@ class RootWriter:
         if self._doomed is None:
             return
         self.ledger.sweep(self._in_use)
-        for record in self._doomed:
-            with folder.tidying(self._root):
-                folder.delete(record.store(self._root), self._in_use)
+        self.ledger.delete(self._doomed, self._in_use)
         self.ledger.settle(self.rejected)
         self._search()
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkeep.errors import CorruptError, StorageError
+from tensorkeep.format.manifest import draft_name
 from tensorkeep.storage import lock
 from tensorkeep.storage.files import LocalReader, LocalWriter, explained, flush
 from tensorkeep.storage.store import Listing, Store
@@ -64,8 +65,11 @@ class LocalStore:
         return LocalWriter(self.path / name, size)
 
     def put(self, name: str, data: bytes) -> None:
+        self._write(name, data, "xb")
+
+    def _write(self, name: str, data: bytes, mode: str) -> None:
         self._make()
-        with explained("write", self.path / name), open(self.path / name, "xb") as file:
+        with explained("write", self.path / name), open(self.path / name, mode) as file:
             file.write(data)
             file.flush()
             flush(file.fileno())
@@ -86,7 +90,9 @@ class LocalStore:
         return True
 
     def adopt(self, name: str) -> None:
-        with explained("sync", self.path / name), open(self.path / name, "r+b") as file:
+        # Only Windows needs the right to write, which a copy of a read-only file may lack.
+        mode = "r+b" if sys.platform == "win32" else "rb"
+        with explained("sync", self.path / name), open(self.path / name, mode) as file:
             flush(file.fileno())
 
     def sync(self) -> None:
@@ -104,8 +110,8 @@ class LocalStore:
                 os.close(descriptor)
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
-        draft = f"{attempt}.draft"
-        self.put(draft, data)
+        draft = draft_name(attempt)
+        self._write(draft, data, "wb")
         with explained("write", self.path / name):
             os.replace(self.path / draft, self.path / name)
         self.sync()

@@ -96,7 +96,7 @@ class Store(Protocol):
         """Make the folder's list of files durable."""
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
-        """Make `name` hold `data`, atomically and durably. A draft of it is named `<attempt>.draft`.
+        """Make `name` hold `data`, atomically and durably. The attempt's draft, if there is one, goes.
 
         `replaces` is what the file holds now, `None` if there is none. A store that has no lock refuses
         the commit when it finds anything else.

@@ -90,7 +90,6 @@ class NodeFolder:
         store = folder_of(self._root, folder)
         attempt = manifest.decode(data, store.location).attempt
         with self._changing:
-            store.delete([f"{attempt}.draft"])
             with suppress(NotFoundError, CorruptError):
                 if store.get(manifest.NAME, len(data)) == data:
                     return plain(None)

@@ -93,8 +93,8 @@ class Everywhere(ReadOnly):
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         assert self._folder is not None
-        # The copies take a while. Without a draft, a kill then would look like the loss of a manifest.
-        self.put(f"{attempt}.draft", b"")
+        # So far only the leader's node has the draft, and that node may be lost while the copies are made.
+        self.put(manifest.draft_name(attempt), b"")
         self._ring.commit(self._folder, data)
 
     def delete(self, names: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tensorkeep import log
+from tensorkeep import interrupts, log
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder
 from tensorkeep.run.history import Key, Record
@@ -172,6 +172,7 @@ class Courier:
         """Wait until the mirror has what it is owed, or is given up on. False if `seconds` pass first."""
         end = time.monotonic() + seconds
         while self.is_busy and self._failure is None:
+            interrupts.deliver()
             with self._changed:
                 now = time.monotonic()
                 if self._last_tries is None:

@@ -1,12 +1,12 @@
 """Requests to one bucket: retried while the fault may pass, and explained when it does not."""
 
 import os
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
+from tensorkeep import interrupts
 from tensorkeep.errors import CheckpointError, StorageError
 from tensorkeep.log import logger
 from tensorkeep.storage.objects.failures import Failure, diagnose, redact
@@ -57,7 +57,7 @@ class Bucket:
             retries += 1
             log = logger.info if retries <= _QUIET_RETRIES else logger.warning
             log("Cannot %s %s: %s. Trying again in %.1f s.", action, location, outcome.reason, pause)
-            time.sleep(pause)
+            interrupts.sleep(pause)
         return outcome
 
     def _attempt(self, send: Callable[[], T]) -> T | Failure:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionError
 
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
+from tensorkeep.format.manifest import draft_name
 from tensorkeep.storage.objects import upload
 from tensorkeep.storage.objects.bucket import Bucket
 from tensorkeep.storage.objects.failures import diagnose
@@ -141,6 +143,9 @@ class ObjectStore:
                 f"Another writer has changed {self.location}/{name}. A root takes one writer: stop the "
                 "other process, or save somewhere else."
             )
+        # The commit stands, and a draft that stays goes with its checkpoint.
+        with suppress(CheckpointError):
+            self.delete([draft_name(attempt)])
 
     def delete(self, names: Iterable[str]) -> None:
         keys = [self._key(name) for name in names]

@@ -4,8 +4,10 @@ Python raises `KeyboardInterrupt` almost anywhere, also inside `threading` betwe
 would release it, and no `try` can make up for that. A second Ctrl-C is raised at once, wherever it lands.
 """
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,55 +18,70 @@ Handler = Callable[[int, FrameType | None], object]
 
 # How long a wait leaves Ctrl-C unanswered.
 _TICK = 0.05
+# More than any system's `struct sigaction`, which is only handed back as it came.
+_ACTION_SIZE = 512
+_sigaction: Callable[..., object] = (lambda *_: None) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
 
 
 class _Hold:
     def __init__(self, earlier: Handler) -> None:
-        self.earlier, self.is_owed = earlier, False
+        self.earlier = earlier
         self.process: int | None = os.getpid()
+        # Where the Ctrl-C that is held back has landed.
+        self.owed: list[FrameType | None] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A forked child keeps this handler, and so may one that was installed during the call.
-        self.is_owed = not self.is_owed and self.process == os.getpid()
-        if not self.is_owed:
+        if self.process == os.getpid() and not self.owed:
+            self.owed.append(frame)
+        else:
+            self.deliver()
             self.earlier(number, frame)
 
     def deliver(self) -> None:
-        if self.is_owed:
-            self.is_owed = False
-            self.earlier(signal.SIGINT, None)
+        owed, self.owed = self.owed, []
+        if owed:
+            self.earlier(signal.SIGINT, owed.pop())
 
 
 _hold: _Hold | None = None
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _install(handler: Handler) -> None:
+    """Change Python's handler alone. `signal.signal` also drops one in C that comes first, such as faulthandler's."""
+    action = ctypes.create_string_buffer(_ACTION_SIZE)
+    _sigaction(signal.SIGINT, None, action)
+    signal.signal(signal.SIGINT, handler)
+    _sigaction(signal.SIGINT, action, None)
 
 
 @contextmanager
 def held() -> Iterator[None]:
     """Until the next `deliver`, or the end of the outermost block."""
     global _hold
-    if _hold or not _on_main_thread() or not callable(earlier := signal.getsignal(signal.SIGINT)):
+    if _hold or not on_main_thread() or not callable(earlier := signal.getsignal(signal.SIGINT)):
         yield
         return
     hold = _Hold(earlier)
     try:
         _hold = hold
-        signal.signal(signal.SIGINT, hold)
+        _install(hold)
         yield
     finally:
         _hold = None
         if signal.getsignal(signal.SIGINT) is hold:
-            signal.signal(signal.SIGINT, earlier)
+            _install(earlier)
         hold.process = None
         hold.deliver()
 
 
 def deliver() -> None:
     """A place that is safe for Ctrl-C. Whatever can take long calls this now and then."""
-    if _hold and _on_main_thread():
+    if _hold and on_main_thread():
         _hold.deliver()
 
 
@@ -74,3 +91,17 @@ def wait(is_over: Callable[[float], object], timeout: float | None = None) -> No
     with held():
         while not is_over(min(max(left := deadline - time.monotonic(), 0), _TICK)) and left > _TICK:
             deliver()
+
+
+def sleep(seconds: float) -> None:
+    wait(time.sleep, seconds)
+
+
+def _forget_in_child() -> None:
+    """A Ctrl-C that came before the fork is the parent's."""
+    if _hold:
+        _hold.owed.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_in_child)
