@@ -10,9 +10,6 @@ from tensorkeep import interrupts
 
 Task = TypeVar("Task")
 
-# Enough requests in flight to keep a disk busy.
-IO_THREADS = 4
-
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

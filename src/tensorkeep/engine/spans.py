@@ -117,6 +117,8 @@ def read(
         left[span.file] += 1
     locks, scratch = {file: threading.Lock() for file in left}, threading.local()
     room = max((span.stop - span.start for span in spans), default=0) + 2 * PAGE
+    # Threads beyond the cores are there to wait for the store. Hashing, they would only fight over the GIL.
+    computing = threading.Semaphore(cores())
 
     def slot(name: str) -> memoryview:
         if name not in vars(scratch):
@@ -134,16 +136,21 @@ def read(
             # A check of the files must see the disk, not a copy in memory.
             if not (span.wants[0].is_read and reader.read_cached(start, data)):
                 data = reader.read(start, stop - start, slot("stored"))
-            _deliver(span, start, data, slot("plain") if span.is_packed else data, on_damage)
+            with computing:
+                _deliver(span, start, data, slot("plain") if span.is_packed else data, on_damage)
         progress(stop - start)
         with locks[span.file]:
             left[span.file] -= 1
             if not left[span.file]:
                 readers.pop(span.file).close()
 
-    if any(span.is_packed for span in spans):
-        threads = max(threads, min(cores(), _UNPACK_THREADS))
     try:
+        if spans and spans[0].wants[0].is_read:
+            first = readers[spans[0].file] = open_file(spans[0].file)
+            if first.read_cached(0, memoryview(bytearray(1))):
+                threads = min(threads, cores())
+        if any(span.is_packed for span in spans):
+            threads = max(threads, min(cores(), _UNPACK_THREADS))
         run_all("read", min(threads, len(spans)), spans, work)
     finally:
         for reader in readers.values():

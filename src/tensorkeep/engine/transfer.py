@@ -9,7 +9,7 @@ import torch
 from tensorkeep import interrupts
 from tensorkeep.engine import blocks, cuda
 from tensorkeep.engine.arena import Arena, Slot
-from tensorkeep.engine.crew import IO_THREADS, Crew, Shift, cores
+from tensorkeep.engine.crew import Crew, Shift, cores
 from tensorkeep.engine.layout import Block, Layout
 from tensorkeep.engine.packing import Packer
 from tensorkeep.engine.reuse import Reuse
@@ -17,6 +17,8 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.format import index, manifest
 from tensorkeep.storage.store import Store, Writer
 
+# Enough requests in flight to keep a disk busy. Writers also hash, so it takes twice as many of them.
+_IO_THREADS, _WRITE_THREADS = 4, 8
 # More threads than this only queue for the memory bus.
 _COPY_THREADS = 8
 # Packing takes up to half of the cores, and this many can fill a fast disk.
@@ -124,7 +126,7 @@ class Transfer:
         if self._undecided:
             self._shifts.append(self._start_deciding(is_staged=True))
         numbers = self._eager + self._deferred
-        threads = max(IO_THREADS, min(cores() // 2, _PACK_THREADS) if self._layout.packed else 0)
+        threads = max(_IO_THREADS, min(cores() // 2, _PACK_THREADS)) if self._layout.packed else _WRITE_THREADS
         self._shifts.append(self.crew.start("write", min(threads, len(numbers)), numbers, self._write))
 
     def _start_deciding(self, is_staged: bool) -> Shift:
@@ -146,7 +148,7 @@ class Transfer:
                 self._undecided.remove(file)
                 self._changed.notify_all()
 
-        return self.crew.start("reuse", min(IO_THREADS, len(self._undecided)), self._layout.steady, decide)
+        return self.crew.start("reuse", min(_IO_THREADS, len(self._undecided)), self._layout.steady, decide)
 
     def _wake(self) -> None:
         with self._changed:
