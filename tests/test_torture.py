@@ -220,3 +220,26 @@ disk.Disk(folder, recorder.operations())
 def test_a_change_that_the_record_lacks_stops_the_campaign(tmp_path):
     done = python("-c", BEHIND_THE_TAP, tmp_path)
     assert done.stdout == "replayed\n" and "The tap has missed" in done.stderr
+
+
+BEFORE_THE_FIRST_MANIFEST = """
+import pathlib, sys
+from torture.harness import tap
+
+tap.preload()
+from torture import power
+from torture.harness.contenders import Setup, Tensorkeep
+from torture.harness.disk import Fate
+from torture.harness.rows import Plan
+
+disk = power.record(Plan(0, 1, pathlib.Path(sys.argv[1])), power.Case(Setup(3, copy="replicas")), Tensorkeep)
+first = next(at for at, operation in enumerate(disk.operations) if operation.kind is tap.Kind.RENAME)
+safe = [path for path, _ in disk.image(first, lambda _: Fate.LOST) if path.suffix == ".index"]
+print(*sorted(f"{path.parts[0]}:{path.stem[-1]}" for path in safe))
+"""
+
+
+def test_no_node_gets_a_manifest_before_every_copy_would_outlast_a_power_cut(tmp_path):
+    """The script has made the folder above each node's root, and has not synced its name."""
+    done = python("-c", BEFORE_THE_FIRST_MANIFEST, tmp_path)
+    assert done.stdout == "node0:0 node0:2 node1:0 node1:1 node2:1 node2:2\n", done.stderr

@@ -62,7 +62,7 @@ def run(plan: Plan, contenders: list[Contender]) -> list[Row]:
 
 def _run_case(plan: Plan, pair: tuple[Case, Contender]) -> Row:
     case, contender = pair
-    disk = _record(plan, case, contender)
+    disk = record(plan, case, contender)
     cuts = _cuts(disk, plan.random("power mixes", str(case)))
     # The cut straight after the last acknowledgement, with nothing unsynced kept, is in every slice.
     last = max(cuts, key=lambda cut: (cut.acknowledged, cut.closed))
@@ -73,7 +73,7 @@ def _run_case(plan: Plan, pair: tuple[Case, Contender]) -> Row:
     return Row.of(f"power loss: {case}", contender.name, trials, note)
 
 
-def _record(plan: Plan, case: Case, contender: Contender) -> Disk:
+def record(plan: Plan, case: Case, contender: Contender) -> Disk:
     with plan.folder() as folder:
         tap = Tap(folder)
         tap.record()

@@ -115,7 +115,7 @@ class LocalStore:
         with explained("write", self.path / name):
             os.replace(self.path / draft, self.path / name)
         self.sync()
-        self._sync_way()
+        self.sync_way()
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -141,7 +141,7 @@ class LocalStore:
                 self.path.mkdir(exist_ok=True)
             parent.sync()
 
-    def _sync_way(self) -> None:
+    def sync_way(self) -> None:
         """Whoever made the folder, or one above it, may not have made its name durable."""
         here = self.path.resolve()
         for folder in itertools.takewhile(lambda folder: not os.path.ismount(folder), (here, *here.parents)):

@@ -14,6 +14,7 @@ from tensorkeep.peers.replicas.copies import Copies
 from tensorkeep.peers.replicas.nodes import MARK
 from tensorkeep.peers.server import Method, plain
 from tensorkeep.run.copying import Copier
+from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store
 
 
@@ -24,7 +25,7 @@ def _is_ours(name: str) -> bool:
 class NodeFolder:
     """Each change can be asked for twice, as it is when a reply gets lost."""
 
-    def __init__(self, root: Store, lines: Sequence[Line], reuse: bool) -> None:
+    def __init__(self, root: LocalStore, lines: Sequence[Line], reuse: bool) -> None:
         self._root, self._lines = root, lines
         self._copier = Copier(reuse=reuse)
         # Clear while the leader reads from this node in the background.
@@ -34,7 +35,7 @@ class NodeFolder:
         self._release: Callable[[], None] | None = None
 
     def calls(self) -> dict[str, Method]:
-        changes = self.put, self.fetch, self.commit, self.sync, self.delete, self.remove
+        changes = self.put, self.fetch, self.commit, self.sync, self.sync_way, self.delete, self.remove
         methods = self.list, self.manifest, self.need, self.lock, self.unlock, *changes
         return file_calls(self._lend) | {method.__name__: method for method in methods}
 
@@ -99,6 +100,10 @@ class NodeFolder:
     def sync(self, folder: str | None) -> Iterable[bytes]:
         if (store := folder_of(self._root, folder)).list().files:
             store.sync()
+        return plain(None)
+
+    def sync_way(self) -> Iterable[bytes]:
+        self._root.sync_way()
         return plain(None)
 
     def delete(self, folder: str | None, names: tuple[str, ...]) -> Iterable[bytes]:

@@ -82,5 +82,7 @@ class Ring:
         """No node has the manifest before every copy is durable."""
         copies = self.lacking(folder, data)
         self.helper.do("call", "fetch", {node: (folder, data, holders) for node, holders in copies.items()})
+        # A node's own commit would do this too late: by then another may have its manifest.
+        self.call("sync_way")
         self.before_commit()
         self.call("commit", folder, data)
