@@ -124,6 +124,7 @@ def convert(name, source, target):
         team.ready()
         os.sync()
         disk.evict(source)
+        disk.warm_memory(target.parent, size(source))
         return team.call("run", source, target)[0]
 
 

@@ -48,7 +48,7 @@ def measure(args, config, folder):
 
 
 def main(argv):
-    parser = options.parser(__doc__, contenders=[*CONTENDERS, BARE])
+    parser = options.parser(__doc__, rounds=9, contenders=[*CONTENDERS, BARE])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the state lives")
     parser.add_argument(
         "--chart",

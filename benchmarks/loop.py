@@ -49,7 +49,7 @@ class BareWrites:
 
 class Trial:
     def __init__(self, name, folder, config):
-        self._state, self._folder = gpt2.build(config), folder
+        self._state, self._folder, self._size = gpt2.build(config), folder, config.state_bytes()
         folder.mkdir()
         self._tool = BareWrites(folder, config) if name == BARE else CONTENDERS[name](self._state, folder)
         self._step = 0
@@ -63,6 +63,7 @@ class Trial:
             self._train()
 
     def round(self):
+        disk.warm_memory(self._folder, self._size)
         start = time.perf_counter()
         future = self._tool.save(self._step)
         in_save = time.perf_counter() - start
@@ -96,7 +97,7 @@ class Trial:
 
 
 def main(argv):
-    args = options.parser(__doc__, rounds=5, contenders=[OURS, ALL, *PEERS, BARE]).parse_args(argv)
+    args = options.parser(__doc__, rounds=9, contenders=[OURS, ALL, *PEERS, BARE]).parse_args(argv)
     config = gpt2.Config.of(args.tiny)
     report.heading(
         f"loop: {config.title()}, {TOKENS} tokens a step, {WORKERS} loader workers, medians of {args.rounds}"

@@ -117,10 +117,12 @@ def measure(args, config, stage):
             for _ in range(args.rounds):
                 for name in (THEIRS, CALLS, BACKGROUND):
                     team.call("advance")
+                    disk.warm_memory(folder, config.state_bytes())
                     saves[name].append(combine(team.call("save", name), max))
                     disk.evict(folder / name)
                     if name != BACKGROUND:
                         expected = team.call("fingerprint")
+                        disk.warm_memory(folder, config.state_bytes())
                         restores[name].append(combine(team.call("restore", name), max))
                         if team.call("fingerprint") != expected:
                             raise AssertionError(f"{name} did not restore what it saved")

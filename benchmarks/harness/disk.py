@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,8 @@ _NAME = "bytes"
 _THREADS = 4
 _BLOCK = 8 << 20
 _SETTLE_SECONDS_PER_BYTE = 0.1e-9
+# Below what makes Linux start to write dirty pages back, with 24 GiB.
+_MOST_WARMED = 2 * 10**9
 
 
 class BareDisk:
@@ -79,6 +82,20 @@ def preload(folder):
         with open(path, "rb", buffering=0) as file:
             while file.readinto(block):
                 pass
+
+
+def warm_memory(folder, size):
+    """Use and free enough page cache for `size` bytes, just before something is timed.
+
+    A virtual machine may give idle memory back to its host. A tool that goes through the page cache would then spend
+    seconds on getting it again, and ours, which does not, would look ten times better than it is.
+    """
+    block = bytes(_BLOCK)
+    # The second time round takes in what was given back during the first.
+    for _ in range(2):
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for _ in range(min(size * 5 // 4, _MOST_WARMED) // _BLOCK):
+                file.write(block)
 
 
 def empty(folder):

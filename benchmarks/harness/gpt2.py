@@ -27,7 +27,7 @@ class Config:
         return cls(vocabulary=1001, positions=64, width=64, layers=2, heads=2) if tiny else cls()
 
     def title(self):
-        return f"GPT-2 {self.state_bytes() / 12e6:.3g}M + AdamW ({self.state_bytes() / 1e9:.3g} GB)"
+        return f"GPT-2 {self.state_bytes() / 12e6:,.0f}M + AdamW ({self.state_bytes() / 1e9:.3g} GB)"
 
     def state_bytes(self):
         """The size of the float32 weights and of AdamW's two moments."""

@@ -133,7 +133,7 @@ class Heat(ExitStack):
 
     def __init__(self, names, folder, config, *, device="cpu", ranks=1, warm=True, contenders=CONTENDERS):
         super().__init__()
-        self._folder = folder
+        self._folder, self._size = folder, config.state_bytes()
         self._teams = {}
         for name in names:
             own = folder / name
@@ -156,6 +156,7 @@ class Heat(ExitStack):
             for name, team in self._teams.items():
                 disk.empty(self._folder / name)
                 team.call("advance")
+                disk.warm_memory(self._folder, self._size)
                 samples[name].append(combine(team.call("save"), max))
                 disk.evict(self._folder / name)
         return samples
@@ -173,6 +174,8 @@ class Heat(ExitStack):
                 team = self._teams[name]
                 if cached:
                     disk.preload(self._folder / name)
+                else:
+                    disk.warm_memory(self._folder, self._size)
                 samples[name].append(combine(team.call("restore", fresh_optimizer), max))
                 if not cached:
                     disk.evict(self._folder / name)
