@@ -44,6 +44,7 @@ def compare(args, own, contenders, *, less_blocked):
     later = medians({name: samples[1:] for name, samples in saves.items()})
     blocked, durable = column(later, "blocked"), column(later, "durable")
     blocked.pop(BARE, None)
+    memory = {name: combine(saves[name], max).memory for name in blocked}
     report.measures(
         args.only,
         [
@@ -51,7 +52,7 @@ def compare(args, own, contenders, *, less_blocked):
             ("until durable", durable, seconds),
             ("first save: time in save", {name: saves[name][0].blocked for name in blocked}, seconds),
             ("cold load", load, seconds),
-            ("extra memory, save", {name: combine(saves[name], max).memory for name in blocked}, mebibytes),
+            ("extra memory, save", memory, mebibytes),
         ],
     )
     targets = [Target(f"time in save, background / {own}", ratio(blocked, BACKGROUND, own), 1 / less_blocked)]
@@ -62,4 +63,5 @@ def compare(args, own, contenders, *, less_blocked):
         Target(f"until durable, {name} / {rival}", ratio(durable, name, rival), limit)
         for name in (BLOCKING, BACKGROUND)
     ]
+    targets.append(Target("extra memory, background", memory.get(BACKGROUND), 1.05 * config.state_bytes(), mebibytes))
     report.targets(targets)

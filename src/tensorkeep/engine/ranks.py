@@ -84,6 +84,10 @@ class Ranks:
         self._follow()
         return len(self.members)
 
+    def is_like(self, other: "Ranks") -> bool:
+        """Whether both are the same ranks of the same process group, or of none."""
+        return self.members == other.members and self._joined() is other._joined()
+
     def _follow(self) -> None:
         if self._follows and (world := _world()) and world is not self._joined():
             self._join(None)

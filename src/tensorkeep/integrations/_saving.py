@@ -101,7 +101,12 @@ class Saves:
             self.wait()
         finally:
             if not self.is_busy:
-                self._ranks, self._savers, self._last = None, {}, None
+                self._release()
+                self._ranks = self._last = None
+
+    def _release(self) -> None:
+        while self._savers:
+            self._savers.popitem()[1].arena.release()
 
     def _save(
         self, state: dict[Any, Any], place: Place, target: Target, describe: Callable[[], Label], blocking: bool
@@ -123,8 +128,9 @@ class Saves:
 
     def _saver(self, blocking: bool) -> Saver[Checkpoint]:
         ranks = Ranks(self._group, self._timeout)
-        if self._ranks is None or vars(ranks) != vars(self._ranks):
-            self._ranks, self._savers = ranks, {}
+        if self._ranks is None or not ranks.is_like(self._ranks):
+            self._release()
+            self._ranks = ranks
         if blocking not in self._savers:
             options = Options(rng=self._rng).streaming() if blocking else Options(self._overlap, self._rng)
             self._savers[blocking] = Saver(ranks, options, Checkpoint)
