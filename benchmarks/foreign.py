@@ -82,7 +82,7 @@ def dcp_to_torch_save():
 
 def command(*words):
     def prepare():
-        import tensorkeep.api  # noqa: F401
+        import tensorkeep.api.functions  # noqa: F401
         from tensorkeep.cli import app
 
         return lambda source, target: app([words[0], source, target, *words[1:]], standalone_mode=False)

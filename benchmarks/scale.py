@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.harness import options, report
 from benchmarks.harness.report import Target
-from tensorkeep.engine.agree import Pool
-from tensorkeep.engine.job import Written, complete
-from tensorkeep.engine.native import Native
-from tensorkeep.engine.outline import Outline, digest, outline
-from tensorkeep.engine.plan import Planner
+from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.write.agree import Pool
+from tensorkeep.engine.write.job import Written, complete
+from tensorkeep.engine.write.outline import Outline, digest, outline
+from tensorkeep.engine.write.plan import Planner
 from tensorkeep.format import boxes, index, manifest, values
 from tensorkeep.format.boxes import Mesh
 from tensorkeep.format.tree import Read

@@ -20,7 +20,7 @@ import tensorkeep as tk
 from fuzz import forgery
 from fuzz.seeds import ramp
 from tensorkeep import wire
-from tensorkeep.engine.native import Native
+from tensorkeep.engine.read.native import Native
 from tensorkeep.format import compression, index, manifest, tree
 from tensorkeep.format.codecs import CODECS
 from tensorkeep.peers import protocol

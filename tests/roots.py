@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import tensorkeep as tk
-from tensorkeep.engine.transfer import Transfer
+from tensorkeep.engine.write.transfer import Transfer
 from tests.children import PATIENCE
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import (
     CheckpointError,
+    CheckpointWarning,
     CorruptError,
     MismatchError,
     NotFoundError,
@@ -18,20 +19,21 @@ from tensorkeep.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensorkeep.api import load, restore, save
-    from tensorkeep.checkpoint import Checkpoint
-    from tensorkeep.checkpointer import Checkpointer
-    from tensorkeep.converting import export
-    from tensorkeep.listing import checkpoints, open
-    from tensorkeep.reading import Restored
+    from tensorkeep.api.checkpoint import Checkpoint
+    from tensorkeep.api.checkpointer import Checkpointer
+    from tensorkeep.api.converting import export
+    from tensorkeep.api.functions import load, restore, save
+    from tensorkeep.api.listing import checkpoints, open
+    from tensorkeep.data import resumable
     from tensorkeep.run.keep import Best, Last, MultipleOf
-    from tensorkeep.state.data import resumable
+    from tensorkeep.session.reading import Restored
     from tensorkeep.state.wrappers import PerRank
 
 __all__ = [
     "Best",
     "Checkpoint",
     "CheckpointError",
+    "CheckpointWarning",
     "Checkpointer",
     "CorruptError",
     "Last",
@@ -55,14 +57,14 @@ __all__ = [
 
 # Imported at first use: most need torch, which takes seconds, and the command line must not wait for it.
 _HOMES = {
-    "api": ("load", "restore", "save"),
-    "checkpoint": ("Checkpoint",),
-    "checkpointer": ("Checkpointer",),
-    "converting": ("export",),
-    "listing": ("checkpoints", "open"),
-    "reading": ("Restored",),
+    "api.functions": ("load", "restore", "save"),
+    "api.checkpoint": ("Checkpoint",),
+    "api.checkpointer": ("Checkpointer",),
+    "api.converting": ("export",),
+    "api.listing": ("checkpoints", "open"),
+    "session.reading": ("Restored",),
     "run.keep": ("Best", "Last", "MultipleOf"),
-    "state.data": ("resumable",),
+    "data": ("resumable",),
     "state.wrappers": ("PerRank",),
 }
 

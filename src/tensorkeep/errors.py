@@ -44,6 +44,14 @@ class RankError(CheckpointError):
     """Another rank failed, disagreed, or did not answer in time."""
 
 
+class CheckpointWarning(UserWarning):
+    """The category of every tensorkeep warning. It points at the line that called tensorkeep.
+
+    Example:
+        >>> warnings.simplefilter("error", tk.CheckpointWarning)
+    """
+
+
 class Preempted(SystemExit):
     """A preemption signal came and its checkpoint is durable. Uncaught, the process exits with 143."""
 

@@ -14,12 +14,12 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format import manifest
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Keep, policies, positive
+from tensorkeep.runtime import log
 from tensorkeep.storage import Location, Place
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store

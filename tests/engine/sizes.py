@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tensorkeep.engine.native import Native
+from tensorkeep.engine.read.native import Native
 
 
 def noise(*shape, seed=0):

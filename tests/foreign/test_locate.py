@@ -129,7 +129,7 @@ def test_a_file_and_a_folder_on_s3_are_read(minio, tmp_path):  # noqa: F811
 
 def test_looking_for_them_and_asking_for_help_import_no_torch(root):
     code = (
-        "import sys, tensorkeep.listing, tensorkeep.cli as cli\n"
+        "import sys, tensorkeep.api.listing, tensorkeep.cli as cli\n"
         "for words in (['import', '--help'], ['export', '--help'], ['ls', sys.argv[1]]):\n"
         "    cli.app(words, standalone_mode=False)\n"
         "sys.exit('torch' in sys.modules)"

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import tensorkeep as tk
-from tensorkeep.engine.arena import Slot
+from tensorkeep.devices.arena import Slot
 from tests.children import in_child
 from tests.engine.test_tensors import DTYPES, noise
 from tests.roots import held_up

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning import Fabric
 
-from tensorkeep.engine import arena
+from tensorkeep.devices import arena
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.lightning import CheckpointIO
 from tests.children import in_child

@@ -13,9 +13,9 @@ REPOSITORY = Path(__file__).parents[2]
 
 def torchrun(folders, module, *arguments, ranks_per_node=1):
     """One node in each folder, in that order. Returns their exit codes, and all that they printed."""
-    meeting = folders[0].parent / f"meeting-{time.monotonic_ns()}"
+    exchange = folders[0].parent / f"exchange-{time.monotonic_ns()}"
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(folders)}", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={ranks_per_node}", "--rdzv-backend=c10d", f"--rdzv-endpoint={meeting}"]
+    command += [f"--nproc-per-node={ranks_per_node}", "--rdzv-backend=c10d", f"--rdzv-endpoint={exchange}"]
     command += ["--rdzv-conf=store_type=file,keep_alive_interval=60", "-m", module, *map(str, arguments)]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
@@ -23,9 +23,9 @@ def torchrun(folders, module, *arguments, ranks_per_node=1):
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)])),
         # That store would listen on every interface.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "RANKS_MEET_AT": f"file://{meeting}-ranks",
+        "RANKS_MEET_AT": f"file://{exchange}-ranks",
     }
-    agents, printed = [], Path(f"{meeting}.log")
+    agents, printed = [], Path(f"{exchange}.log")
     with printed.open("a") as log:
         try:
             for folder in folders:

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorkeep as tk
-from tensorkeep.engine.job import Job
+from tensorkeep.engine.write.job import Job
 from tensorkeep.run.copying import Copier
 from tests.children import PATIENCE
 from tests.peers.nodes import join
@@ -158,7 +158,9 @@ def a_save_waits_for_its_copies_and_fails_without_them(folder):
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             helper().send_signal(number)
         save(ckpt, state, 1)
-        with mock.patch("tensorkeep.engine.job.Job.write", autospec=True, side_effect=after(gate := threading.Event())):
+        with mock.patch(
+            "tensorkeep.engine.write.job.Job.write", autospec=True, side_effect=after(gate := threading.Event())
+        ):
             future = ckpt.save(2)
             dist.barrier()
             if dist.get_rank() == 1:
@@ -173,7 +175,9 @@ def a_save_waits_for_its_copies_and_fails_without_them(folder):
         future.result()
         with pytest.raises(tk.StorageError, match="locked by another writer"):
             tk.Checkpointer("run", {}, group="self", start_over=True).save()
-        with mock.patch("tensorkeep.engine.job.Job.write", autospec=True, side_effect=after(gate := threading.Event())):
+        with mock.patch(
+            "tensorkeep.engine.write.job.Job.write", autospec=True, side_effect=after(gate := threading.Event())
+        ):
             ckpt.save(3)
             dist.barrier()
             if dist.get_rank() == 2:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import tensorkeep as tk
-from tensorkeep.engine import meeting
+from tensorkeep.ranks import exchange
 from tests.launch import launch, outcome
 from tests.training import flip
 
@@ -96,7 +96,7 @@ def a_rank_passes_a_bad_metric(folder):
 
 
 def only_rank_0_calls_save(folder):
-    meeting.WARN_AFTER, usual = 1, meeting.WARN_AFTER
+    exchange.WARN_AFTER, usual = 1, exchange.WARN_AFTER
     with after_step_10(folder / "alone", SOON) as (ckpt, _):
         if is_rank(0):
             with (
@@ -104,7 +104,7 @@ def only_rank_0_calls_save(folder):
                 pytest.raises(tk.RankError, match=r'rank 1, rank 2.*Every rank must.*group="self"'),
             ):
                 ckpt.save(20)
-    meeting.WARN_AFTER = usual
+    exchange.WARN_AFTER = usual
     dist.barrier()
     # The ranks find each other again.
     assert tk.save({"x": 1}, folder / "afterwards")["x"] == 1

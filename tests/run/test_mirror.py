@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep import interrupts, log
+from tensorkeep.runtime import interrupts, log
 from tensorkeep.storage.files import LocalWriter
 from tensorkeep.storage.local import LocalStore
 from tests.children import PATIENCE, child, in_child, receive
@@ -185,7 +185,7 @@ def test_the_first_ctrl_c_ends_the_wait_for_a_mirror_that_hangs(root, mirror):
             ckpt.save(1).result()
             signal.raise_signal(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
-                ckpt._home._courier.drain(1)
+                ckpt._home._uploader.drain(1)
 
     in_child(work)
 

@@ -7,7 +7,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import tensorkeep as tk
-from tensorkeep.engine import collector
+from tensorkeep.runtime import collector
 from tests.state.nets import lists, moments, net, saved, step, weights, with_adam
 from tests.training import assert_same
 

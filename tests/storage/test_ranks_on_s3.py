@@ -28,8 +28,8 @@ def outcome(call):
         return ["StorageError" if isinstance(error, tk.StorageError) else type(error).__name__, str(error)]
 
 
-def run_rank(rank, meeting, root, proxy):
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+def run_rank(rank, exchange, root, proxy):
+    dist.init_process_group("gloo", f"file://{exchange}", rank=rank, world_size=2)
     weight = distribute_tensor(whole(), init_device_mesh("cpu", (2,)), [Shard(0)], src_data_rank=None)
     state = {"weight": weight, "own": [rank]}
     shard = weight.to_local().clone()
@@ -116,5 +116,5 @@ def test_one_process_loads_what_two_ranks_saved(ranks, root, minio):
 if __name__ == "__main__":
     number, place, address, port = sys.argv[1:]
     with proxied(Server(int(port), Path(place))) as own_proxy:
-        found = run_rank(int(number), f"{place}/meeting", address, own_proxy)
+        found = run_rank(int(number), f"{place}/exchange", address, own_proxy)
     Path(place, f"{number}.json").write_text(json.dumps(found))

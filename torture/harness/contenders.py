@@ -18,7 +18,7 @@ import tensorkeep as tk
 from torture.harness.state import State
 
 # These are imported at first use, which would be once in every fork.
-for _late in ("tensorkeep.api", "tensorkeep.checkpointer", "tensorkeep.peers.replicas.team", "fsspec"):
+for _late in ("tensorkeep.api.functions", "tensorkeep.api.checkpointer", "tensorkeep.peers.replicas.team", "fsspec"):
     importlib.import_module(_late)
 
 

@@ -9,8 +9,8 @@ import msgspec
 import torch
 
 from tensorkeep.cli import leaves
-from tensorkeep.engine import restore
-from tensorkeep.engine.source import Source
+from tensorkeep.engine.read import restore
+from tensorkeep.engine.read.source import Source
 from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep import log
 from tensorkeep.cli import output
+from tensorkeep.runtime import log
 
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")]
 
@@ -21,7 +21,7 @@ def import_(
 
     It reads those of torch, safetensors, DCP, Accelerate, Lightning, Transformers and DeepSpeed.
     """
-    from tensorkeep import converting
+    from tensorkeep.api import converting
 
     made = converting.import_checkpoint(source, destination, force, partial(output.progress, "Importing"))
     if json:
@@ -48,7 +48,7 @@ def export(
     json: output.JsonOption = False,
 ) -> None:
     """Write a checkpoint in another tool's format."""
-    from tensorkeep import converting
+    from tensorkeep.api import converting
     from tensorkeep.foreign.export.targets import Export
 
     job = Export(to, only or None, skip or None, dtype, max_shard_size, config, force)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep import log
 from tensorkeep.cli import output, roots
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format import manifest
@@ -13,6 +12,7 @@ from tensorkeep.run import history
 from tensorkeep.run.choose import Chooser
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Record
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place, is_same
 from tensorkeep.storage.store import Store
 

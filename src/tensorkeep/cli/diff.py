@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep import listing
+from tensorkeep.api import listing
 from tensorkeep.cli import output
 
 

@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkeep import log
 from tensorkeep.format import composite, dtypes, paths, tree
 from tensorkeep.format.paths import Keys
+from tensorkeep.runtime import log
 from tensorkeep.state.selection import HOLE
 
 _short = reprlib.Repr()

@@ -4,9 +4,9 @@ from typing import Any
 
 import typer
 
-from tensorkeep import log
 from tensorkeep.cli import output, roots
 from tensorkeep.run.history import Record
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 
 

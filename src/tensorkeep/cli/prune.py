@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep import log
 from tensorkeep.cli import output, roots
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Best, Last, MultipleOf, Policy, expired
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 
 

@@ -4,9 +4,9 @@ import os
 from datetime import datetime
 from typing import Any
 
+from tensorkeep.api.listing import nothing_at
 from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign import locate
-from tensorkeep.listing import nothing_at
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Record
 from tensorkeep.storage import Place

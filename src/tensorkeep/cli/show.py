@@ -1,8 +1,9 @@
 """`tensorkeep show`."""
 
-from tensorkeep import listing, log
+from tensorkeep.api import listing
 from tensorkeep.cli import output
 from tensorkeep.format import paths
+from tensorkeep.runtime import log
 
 
 def show(path: output.PathArgument, only: output.OnlyOption = None, json: output.JsonOption = False) -> None:

@@ -23,7 +23,7 @@ def verify(
     except CorruptError as error:
         found, findings = History(), {place.store.location: [str(error)]}
 
-    from tensorkeep.engine.native import Native
+    from tensorkeep.engine.read.native import Native
 
     with output.progress("Verifying", sum(record.manifest.size for record in found.records)) as advance:
         for record in found.records:

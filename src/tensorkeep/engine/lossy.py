@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import torch
 
-from tensorkeep import log
-from tensorkeep.engine import memory
+from tensorkeep.devices import memory
 from tensorkeep.errors import MismatchError
 from tensorkeep.format import codecs, dtypes, paths, tree, values
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.index import Catalog
 from tensorkeep.format.paths import Pattern
+from tensorkeep.runtime import log
 
 _TENSOR = object()
 

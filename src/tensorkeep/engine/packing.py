@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from tensorkeep.engine import lossy
-from tensorkeep.engine.layout import Layout, Spot
+from tensorkeep.engine.write.layout import Layout, Spot
 from tensorkeep.errors import StorageError
 from tensorkeep.format import codecs, compression, dtypes, index
 from tensorkeep.format.index import Packing, Shard

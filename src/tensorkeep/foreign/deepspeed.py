@@ -4,7 +4,6 @@ import re
 from collections import OrderedDict
 from typing import Any
 
-from tensorkeep import log
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.foreign import masters, regions, zero
 from tensorkeep.foreign.folder import Folder
@@ -12,6 +11,7 @@ from tensorkeep.foreign.tensors import Lazy, View
 from tensorkeep.foreign.zero import Partition, Shapes
 from tensorkeep.format import tree
 from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
 
 _MODEL = "mp_rank_00_model_states.pt"
 _PARTITION = re.compile(r"(bf16_|fp16_)?zero_pp_rank_\d+_?mp_rank_00_optim_states\.pt")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep import log
 from tensorkeep.foreign import allowed
 from tensorkeep.foreign.allowed import NotAllowed
 from tensorkeep.foreign.pickles import OUTSIDE, Call, Name, Parsed
 from tensorkeep.format.placeholders import placeholder
 from tensorkeep.format.values import NESTING_LIMIT
+from tensorkeep.runtime import log
 
 # What is read can also be saved, with an entry or two around it.
 _DEEPEST = NESTING_LIMIT - 4

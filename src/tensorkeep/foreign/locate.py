@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tensorkeep import log
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.format import manifest
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Listing, Store

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorkeep.engine.source import Source
+from tensorkeep.engine.read.source import Source
 from tensorkeep.format import boxes, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import OnDemand, Read, Stored, Tree

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from tensorkeep.engine import memory
+from tensorkeep.devices import memory
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.storage.local import LocalStore

@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorkeep import log
-from tensorkeep.engine.arena import BLOCK
-from tensorkeep.engine.crew import run_all
+from tensorkeep.devices.arena import BLOCK
 from tensorkeep.foreign import names, regions, tensors, tools
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.foreign.regions import Cursor
@@ -18,6 +16,8 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.placeholders import placeholders
 from tensorkeep.format.tree import Read, Stored, Tree
+from tensorkeep.runtime import log
+from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.store import Store
 
 Task = TypeVar("Task")

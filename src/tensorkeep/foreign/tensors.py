@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from tensorkeep.engine import memory
-from tensorkeep.engine.arena import BLOCK
+from tensorkeep.devices import memory
+from tensorkeep.devices.arena import BLOCK
 from tensorkeep.foreign.regions import Cursor, Region
 from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Shape

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from tensorkeep import log
 from tensorkeep.errors import CorruptError
 from tensorkeep.foreign import dcp, deepspeed, locate, names, tensors
 from tensorkeep.foreign.folder import Folder
 from tensorkeep.format import tree
 from tensorkeep.format.manifest import Count
 from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
 
 _TRAINER_STATE = "trainer_state.json"
 _LIGHTNING = {"state_dict": "model", "optimizer_states": "optimizer", "lr_schedulers": "scheduler"}

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from tensorkeep import api, reading
-from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.engine.job import Target
-from tensorkeep.engine.ranks import Group, Ranks
-from tensorkeep.engine.restore import Wishes
-from tensorkeep.engine.save import Options, Pending, Saver
+from tensorkeep.api import functions
+from tensorkeep.api.checkpoint import Checkpoint
+from tensorkeep.api.listing import StorageOptions
+from tensorkeep.engine.read.restore import RestoreOptions
+from tensorkeep.engine.write.job import Target
+from tensorkeep.engine.write.save import Options, Pending, Saver
 from tensorkeep.format.manifest import Label, Manifest
-from tensorkeep.listing import StorageOptions
-from tensorkeep.reading import Restored
+from tensorkeep.ranks.group import Group, Ranks
 from tensorkeep.run.choose import Which
 from tensorkeep.run.keep import Keep, policies
 from tensorkeep.run.label import label
 from tensorkeep.run.writer import FolderWriter, RootWriter
+from tensorkeep.session import reading
+from tensorkeep.session.reading import Restored
 from tensorkeep.state.capture import Overlap
 from tensorkeep.storage import Location, Place
 
@@ -81,10 +82,10 @@ class Saves:
 
     def restore(self, state: dict[Any, Any], path: Location, which: Which = None, **wishes: Any) -> Restored:
         """As `tk.restore`, with its options on what to take; but falsy if there is no checkpoint."""
-        with Ranks(self._group, self._timeout).meet("restore") as meeting:
+        with Ranks(self._group, self._timeout).exchange("restore") as exchange:
             self.wait()
-            place, wanted = Place(path, self._storage_options), Wishes(**{"rng": self._rng, **wishes})
-            return reading.restore(state, place, which, wanted, meeting)[0]
+            place, wanted = Place(path, self._storage_options), RestoreOptions(**{"rng": self._rng, **wishes})
+            return reading.restore(state, place, which, wanted, exchange)[0]
 
     @property
     def is_busy(self) -> bool:
@@ -121,7 +122,7 @@ class Saves:
             return describe()
 
         future = saver.save(state, place, target, after_the_last)
-        api.note_background_save(future)
+        functions.note_background_save(future)
         if blocking:
             saver.wait()
         return future

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkeep import log
-from tensorkeep.checkpoint import Checkpoint
-from tensorkeep.engine.ranks import Ranks
+from tensorkeep.api.checkpoint import Checkpoint
 from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, require_extra
 from tensorkeep.integrations._saving import Saves
+from tensorkeep.ranks.group import Ranks
 from tensorkeep.run import folder, history
+from tensorkeep.runtime import log
 from tensorkeep.state.deepspeed import Engine, is_engine
 from tensorkeep.storage import Location, Place
 from tensorkeep.storage.store import Store
@@ -31,11 +31,11 @@ def save_checkpoint(
 
     Returns `True` once the checkpoint is durable.
     """
-    with Ranks(None, _TIMEOUT).meet("save") as meeting:
+    with Ranks(None, _TIMEOUT).exchange("save") as exchange:
         _check(engine, save_dir)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         root = Place(save_dir, None).store
-        step = meeting.ask(None, lambda _: _step(root, engine.global_steps, name))
+        step = exchange.ask(None, lambda _: _step(root, engine.global_steps, name))
     state = {_MODEL: engine, _CLIENT: dict(client_state or {})}
     _saves.to_root(state, save_dir, step=step, tag=name, then=partial(_delete_replaced, root, name))
     return True
@@ -55,9 +55,9 @@ def load_checkpoint(
     Returns its path and its client state; `(None, None)` if no tag is given and there is no checkpoint.
     """
     name = None if tag is None else str(tag)
-    with Ranks(None, _TIMEOUT).meet("restore") as meeting:
+    with Ranks(None, _TIMEOUT).exchange("restore") as exchange:
         _check(engine, load_dir)
-        theirs = meeting.ask(None, lambda _: _deepspeeds_own(Place(load_dir, None).store, name))
+        theirs = exchange.ask(None, lambda _: _deepspeeds_own(Place(load_dir, None).store, name))
     if theirs:
         options = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         loaded: tuple[str, dict[Any, Any]] = engine.load_checkpoint(*theirs, *options)

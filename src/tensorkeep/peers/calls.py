@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from tensorkeep import interrupts
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.peers import protocol
 from tensorkeep.peers.address import Address
+from tensorkeep.runtime import interrupts
 from tensorkeep.wire import ChannelCache, MSGPackSerializer, combine_from_streaming
 from tensorkeep.wire.tensors import TensorMessage, verified_payload
 

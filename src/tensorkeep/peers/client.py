@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.engine import memory
-from tensorkeep.engine.source import Sourcing
+from tensorkeep.devices import memory
+from tensorkeep.engine.read.source import Sourcing
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.peers import address

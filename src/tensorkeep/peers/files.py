@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
 
-from tensorkeep.engine.arena import Slot
+from tensorkeep.devices.arena import Slot
 from tensorkeep.errors import NotFoundError
 from tensorkeep.format.manifest import METADATA_LIMIT, Count
 from tensorkeep.peers import protocol

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorkeep.engine.arena import Slot
-from tensorkeep.engine.native import Native
+from tensorkeep.devices.arena import Slot
+from tensorkeep.engine.read.native import Native
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import astuple, replace
 
-from tensorkeep.engine import memory
-from tensorkeep.engine.crew import run_all
+from tensorkeep.devices import memory
 from tensorkeep.engine.lossy import applies
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import codecs, dtypes, tree
@@ -23,6 +22,7 @@ from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line
 from tensorkeep.peers.pull import Pull
+from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.store import Store
 from tensorkeep.wire import combine_from_streaming, deserialize_torch_tensor, serialize_torch_tensor
 from tensorkeep.wire.tensors import CODEC_OF, TensorMessage

@@ -8,7 +8,7 @@ import grpc
 import msgspec
 import torch
 
-from tensorkeep.engine import memory
+from tensorkeep.devices import memory
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.format.manifest import Count
 from tensorkeep.wire import serialize_torch_tensor, split_for_streaming

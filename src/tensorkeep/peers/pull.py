@@ -11,9 +11,8 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NoReturn
 
-from tensorkeep.engine import spans
-from tensorkeep.engine.crew import cores
-from tensorkeep.engine.native import Native
+from tensorkeep.engine.read import spans
+from tensorkeep.engine.read.native import Native
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format.index import Shard
 from tensorkeep.format.manifest import Manifest
@@ -21,6 +20,7 @@ from tensorkeep.format.tree import Read
 from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line, UnknownCall
 from tensorkeep.peers.protocol import Range
+from tensorkeep.runtime.threads import cores
 from tensorkeep.storage.store import Reader, Store
 
 Stream = Callable[[list[Range]], Generator[bytes, None, None]]

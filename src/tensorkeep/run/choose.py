@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tensorkeep import log
 from tensorkeep.errors import CorruptError, NotFoundError, StorageError
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Best
 from tensorkeep.run.label import as_step
+from tensorkeep.runtime import log
 from tensorkeep.storage.store import Store
 
 Which = int | str | Best | None

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from tensorkeep.engine.crew import run_all
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import folder, stored
 from tensorkeep.run.stored import Advance, DataFile
+from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store
 

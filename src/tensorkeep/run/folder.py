@@ -5,11 +5,11 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest
 from tensorkeep.run import history
+from tensorkeep.runtime import log
 from tensorkeep.storage.files import explained
 from tensorkeep.storage.store import Store
 

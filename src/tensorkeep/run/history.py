@@ -5,10 +5,10 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tensorkeep.engine.crew import run_all
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
+from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.store import Store
 
 _FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")

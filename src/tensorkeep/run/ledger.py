@@ -3,11 +3,11 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
-from tensorkeep import log
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import folder, history, keep
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
+from tensorkeep.runtime import log
 from tensorkeep.storage.store import Store
 
 # Each look pays for listing this many names. A folder that must be read each time costs as much as several.

@@ -9,12 +9,12 @@ from functools import cached_property
 
 import xxhash
 
-from tensorkeep.engine import audit
-from tensorkeep.engine.crew import run_all
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import LARGEST_CHUNK, Index, Piece
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
+from tensorkeep.runtime.threads import run_all
+from tensorkeep.storage import audit
 from tensorkeep.storage.store import PAGE, Reader, Store, Writer
 
 # Hears of bytes as they are dealt with, from several threads. What it raises stops the copy.

@@ -4,7 +4,6 @@ from collections.abc import Container, Sequence
 
 import msgspec
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Label, Manifest
@@ -14,6 +13,7 @@ from tensorkeep.run.folder import Attempt
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Best, Policy
 from tensorkeep.run.ledger import Ledger
+from tensorkeep.runtime import log
 from tensorkeep.storage.store import Store
 
 # How many of an earlier writer's checkpoints each save searches for leftovers, the newest first.

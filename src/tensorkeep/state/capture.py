@@ -9,12 +9,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from tensorkeep import log
+from tensorkeep.devices import generators
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths, values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import fence, generators, wrappers
+from tensorkeep.runtime import log
+from tensorkeep.state import fence, wrappers
 from tensorkeep.state.leaves import Leaf, Leaves, Motion, Role, Use
 from tensorkeep.state.sharded import Sharded, Window
 from tensorkeep.state.survey import Survey

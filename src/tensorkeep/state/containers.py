@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep.devices import generators
 from tensorkeep.format import tree, values
 from tensorkeep.format.composite import GENERATORS
-from tensorkeep.state import generators
 
 
 def stored_key(key: Any) -> Any:

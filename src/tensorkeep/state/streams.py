@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tensorkeep.state import generators
+from tensorkeep.devices import generators
 
 
 def derive(states: dict[str, Any], rank: int) -> dict[str, Any]:

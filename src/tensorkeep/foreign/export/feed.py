@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tensorkeep.engine.arena import BLOCK, Slot
-from tensorkeep.engine.source import Source
+from tensorkeep.devices.arena import BLOCK, Slot
+from tensorkeep.engine.read.source import Source
 from tensorkeep.foreign import on_demand
 from tensorkeep.format.tree import Read, Stored
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from tensorkeep import log
-from tensorkeep.engine.source import Source
+from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import MismatchError
 from tensorkeep.foreign import names
 from tensorkeep.foreign.export import distributed, output, values, weights
@@ -18,6 +17,7 @@ from tensorkeep.foreign.export.archive import Archive
 from tensorkeep.foreign.export.feed import Feed, Item, feeding
 from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
 from tensorkeep.state.selection import Patterns, Selection
 from tensorkeep.storage import Location
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorkeep import log
-from tensorkeep.engine import restore
-from tensorkeep.engine.source import Source
+from tensorkeep.engine.read import restore
+from tensorkeep.engine.read.source import Source
 from tensorkeep.foreign.export.archive import Tensor
 from tensorkeep.foreign.export.feed import Item
 from tensorkeep.format import composite, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.runtime import log
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.renaming import parameters, rename_parameters
 from tensorkeep.state.selection import HOLE

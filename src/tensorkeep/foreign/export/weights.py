@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from tensorkeep import log
 from tensorkeep.errors import MismatchError, UnsupportedError
 from tensorkeep.foreign.export.archive import Tensor
 from tensorkeep.foreign.export.feed import Feed, Item
@@ -17,6 +16,7 @@ from tensorkeep.foreign.export.output import new_file
 from tensorkeep.format import boxes, dtypes, header, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
 
 Named = dict[str, Item]
 

@@ -10,8 +10,8 @@ import accelerate
 from accelerate.utils import DistributedType, broadcast_object_list, gather_object, get_pretty_name
 from torch import nn
 
-from tensorkeep import listing, log
-from tensorkeep.checkpoint import Checkpoint
+from tensorkeep.api import listing
+from tensorkeep.api.checkpoint import Checkpoint
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.accelerate import _loaders
@@ -19,6 +19,7 @@ from tensorkeep.integrations.accelerate._hooks import as_left_by_hooks
 from tensorkeep.integrations.accelerate._position import Backwards, Position
 from tensorkeep.integrations.accelerate._project import Project, is_accelerates, is_ours, supersede
 from tensorkeep.integrations.accelerate._roll_call import Turnout, roll_call
+from tensorkeep.runtime import log
 from tensorkeep.state import wrappers
 
 # Their models and optimizers are saved by code of their own.

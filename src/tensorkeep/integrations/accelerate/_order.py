@@ -17,8 +17,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from tensorkeep.state.data.belongings import find_generators
-from tensorkeep.state.generators import Generator, GeneratorSet, global_generators
+from tensorkeep.data.belongings import find_generators
+from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators
 
 # Their order follows from one generator, whatever the number of ranks.
 _RETRACEABLE = (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)

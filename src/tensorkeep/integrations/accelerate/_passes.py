@@ -13,9 +13,9 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import send_to_device
 
+from tensorkeep.data import Resumable
+from tensorkeep.devices.generators import GeneratorSet
 from tensorkeep.integrations.accelerate import _order
-from tensorkeep.state.data import Resumable
-from tensorkeep.state.generators import GeneratorSet
 
 Iterate = Callable[[Any], Iterator[Any]]
 

@@ -10,12 +10,12 @@ from accelerate import PartialState
 from accelerate.data_loader import SeedableRandomSampler, skip_first_batches
 from torch.utils.data import IterableDataset
 
-from tensorkeep import log
+from tensorkeep.data import Resumable, resumable
+from tensorkeep.devices.generators import GeneratorSet, global_generators
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.accelerate import _order
 from tensorkeep.integrations.accelerate._passes import Iterate, Pass, Progress
-from tensorkeep.state.data import Resumable, resumable
-from tensorkeep.state.generators import GeneratorSet, global_generators
+from tensorkeep.runtime import log
 
 _INDEX_BYTES = 8
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from accelerate.utils import RNG_STATE_NAME
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format import manifest
 from tensorkeep.run import folder, history
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 
 

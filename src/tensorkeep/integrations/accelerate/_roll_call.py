@@ -6,8 +6,8 @@ from collections import Counter
 
 import torch.distributed as dist
 
-from tensorkeep import log
-from tensorkeep.integrations._board import board
+from tensorkeep.ranks.rendezvous import board
+from tensorkeep.runtime import log
 
 # How long rank 0 waits for any other rank, in seconds: at first, and once it knows that it saves alone.
 _PATIENCE, _GLANCE = 10.0, 0.05

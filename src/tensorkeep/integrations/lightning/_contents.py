@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
-from tensorkeep import log
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths, values
 from tensorkeep.format.paths import Keys
+from tensorkeep.runtime import log
 
 # The entry that says which values were something else, as `(keys, kind)`.
 KINDS = "tensorkeep_kinds"

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tensorkeep.api.listing import StorageOptions
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.lightning import _paths
 from tensorkeep.integrations.lightning._contents import RECORD
 from tensorkeep.integrations.lightning._plugin import read
-from tensorkeep.listing import StorageOptions
 from tensorkeep.storage import Location
 
 Module = TypeVar("Module")

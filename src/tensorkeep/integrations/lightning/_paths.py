@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.run import folder, history
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place, objects
 
 _LAST = re.compile(r"last(-.*)?\.ckpt")

@@ -12,12 +12,13 @@ import torch
 from lightning.fabric import plugins
 from lightning.fabric.plugins import TorchCheckpointIO
 
-from tensorkeep import api, log
+from tensorkeep.api import functions
+from tensorkeep.api.listing import StorageOptions
 from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.lightning import _contents, _paths, _progress
 from tensorkeep.integrations.lightning._contents import Kinds
-from tensorkeep.listing import StorageOptions
+from tensorkeep.runtime import log
 from tensorkeep.storage import Location, Place
 
 # `ModelCheckpoint` saves the best and the last checkpoint back to back. With one snapshot's memory, the second
@@ -148,7 +149,7 @@ def read(
     if not _paths.has_store(path) or not _paths.holds_ours(path, Place(path, storage_options)):
         return TorchCheckpointIO().load_checkpoint(path, map_location or "cpu", weights_only), []  # type: ignore[arg-type]
     device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-    stored = api.load(path, map_location=device, storage_options=storage_options)
+    stored = functions.load(path, map_location=device, storage_options=storage_options)
     if "pytorch-lightning_version" in stored and "model" in stored and "state_dict" not in stored:
         raise MismatchError(
             f"{path} was converted from a Trainer's file, and has tensorkeep's names in place of Lightning's. "

@@ -5,15 +5,15 @@ from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import TypeVar
 
-from tensorkeep import log
-from tensorkeep.engine import audit
-from tensorkeep.engine.crew import run_all
-from tensorkeep.engine.native import Native
+from tensorkeep.engine.read.native import Native
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored
 from tensorkeep.peers.readonly import ReadOnly
+from tensorkeep.runtime import log
+from tensorkeep.runtime.threads import run_all
+from tensorkeep.storage import audit
 from tensorkeep.storage.store import Listing, Reader, Store
 
 Argument = TypeVar("Argument")

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tensorkeep.engine.meeting import Meeting
 from tensorkeep.errors import StorageError
 from tensorkeep.peers.server import is_loopback
+from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.storage.store import Store
 
 MARK = ".tensorkeep-node-"
@@ -18,25 +18,25 @@ MARK = ".tensorkeep-node-"
 Route = Callable[[str], str | None]
 
 
-def group(root: Store, meeting: Meeting) -> list[int]:
+def group(root: Store, exchange: Exchange) -> list[int]:
     """By rank, the lowest rank that sees the same folder. Host names cannot tell: containers share disks."""
-    prefix = meeting.ask(None, lambda _: f"{MARK}{secrets.token_hex(8)}-")
-    mine = f"{prefix}{meeting.rank}"
+    prefix = exchange.ask(None, lambda _: f"{MARK}{secrets.token_hex(8)}-")
+    mine = f"{prefix}{exchange.rank}"
     try:
         root.put(mine, b"")
-        meeting.ask(None, lambda _: None)
+        exchange.ask(None, lambda _: None)
         seen = [int(name.removeprefix(prefix)) for name in root.list().files if name.startswith(prefix)]
-        return meeting.ask(min([meeting.rank, *seen]), list)
+        return exchange.ask(min([exchange.rank, *seen]), list)
     finally:
         root.delete([mine])
 
 
-def own_host(meeting: Meeting) -> str:
+def own_host(exchange: Exchange) -> str:
     """Where this rank's node listens. A job on one machine never leaves loopback."""
-    if meeting.ask(_network(), lambda networks: len(set(networks)) == 1):
+    if exchange.ask(_network(), lambda networks: len(set(networks)) == 1):
         return "127.0.0.1"
     found = _route(os.environ.get("MASTER_ADDR") or socket.gethostname())
-    return choose_host(found, meeting.ask(found, list), _route)
+    return choose_host(found, exchange.ask(found, list), _route)
 
 
 def choose_host(mine: str | None, everyones: list[str | None], route: Route) -> str:

@@ -14,12 +14,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tensorkeep.engine.crew import run_all
 from tensorkeep.errors import CheckpointError
 from tensorkeep.peers.address import Address
 from tensorkeep.peers.calls import Line
 from tensorkeep.peers.replicas.folder import NodeFolder
 from tensorkeep.peers.server import Server
+from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.wire import MPFuture
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep import log
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.peers.replicas.helper import Helper
+from tensorkeep.runtime import log
 from tensorkeep.storage.store import Listing
 
 # By node: the ranks whose files it is to fetch, each with a node that holds them.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from tensorkeep.engine.source import Sourcing
+from tensorkeep.engine.read.source import Sourcing
 from tensorkeep.errors import StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest

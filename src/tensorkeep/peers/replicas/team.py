@@ -7,9 +7,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from tensorkeep import log
-from tensorkeep.engine.meeting import Meeting
-from tensorkeep.engine.ranks import Ranks
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
 from tensorkeep.peers.address import Address
 from tensorkeep.peers.calls import Line
@@ -18,7 +15,10 @@ from tensorkeep.peers.replicas import nodes
 from tensorkeep.peers.replicas.helper import Helper
 from tensorkeep.peers.replicas.ring import Ring
 from tensorkeep.peers.replicas.stores import Everywhere, Spread
+from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.history import History
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store
@@ -37,36 +37,36 @@ class Replicas:
         self._ring: Ring | None = None
         self._everywhere: Everywhere | None = None
         try:
-            with ranks.meet("Checkpointer(replicas=)") as meeting:
-                self.place = self._set_up(place, meeting, count, ranks.timeout)
+            with ranks.exchange("Checkpointer(replicas=)") as exchange:
+                self.place = self._set_up(place, exchange, count, ranks.timeout)
         except BaseException:
             self.close()
             raise
         self.root: Store = self._everywhere or self.place.store
 
-    def _set_up(self, place: Place, meeting: Meeting, count: int, timeout: float) -> Place:
-        spelling, count, token = meeting.ask(None, lambda _: (place.spelling, count, secrets.token_hex(32)))
+    def _set_up(self, place: Place, exchange: Exchange, count: int, timeout: float) -> Place:
+        spelling, count, token = exchange.ask(None, lambda _: (place.spelling, count, secrets.token_hex(32)))
         if not isinstance(own := place.resolve(spelling), LocalStore):
             raise ValueError(f"replicas are for a folder on each node's own disk, not {own.location}. Leave them out.")
-        firsts = nodes.group(own, meeting) if meeting.size > 1 else [0]
+        firsts = nodes.group(own, exchange) if exchange.size > 1 else [0]
         leaders = sorted(set(firsts))
-        if count >= len(leaders) and meeting.rank == 0:
+        if count >= len(leaders) and exchange.rank == 0:
             _warn_of_few(count, len(leaders), own.location)
         if len(leaders) == 1:
             return place
-        host, target = nodes.own_host(meeting), ""
-        if meeting.rank in leaders:
-            self._helper = Helper(f"rank {meeting.members[meeting.rank]}")
+        host, target = nodes.own_host(exchange), ""
+        if exchange.rank in leaders:
+            self._helper = Helper(f"rank {exchange.members[exchange.rank]}")
             target = self._helper.do("listen", own.path, host, token, self._reuse)
-        targets = meeting.ask(target, list)
-        addresses = [Address(targets[r], token, timeout=timeout, node=f"rank {meeting.members[r]}") for r in leaders]
+        targets = exchange.ask(target, list)
+        addresses = [Address(targets[r], token, timeout=timeout, node=f"rank {exchange.members[r]}") for r in leaders]
         homes = [leaders.index(first) for first in firsts]
         if self._helper:
             self._helper.do("meet", addresses)
-            self._ring = Ring(self._helper, homes, count, self._tell) if meeting.rank == 0 else None
-        meeting.ask(None, lambda _: None)
+            self._ring = Ring(self._helper, homes, count, self._tell) if exchange.rank == 0 else None
+        exchange.ask(None, lambda _: None)
         # Each rank starts with the next node, so that not all read from the same one.
-        home = homes[meeting.rank]
+        home = homes[exchange.rank]
         others = [PeerStore(Line(address)) for address in addresses[home + 1 :] + addresses[:home]]
         spread = Spread(own, others, self._ring)
         self._everywhere = Everywhere(spread, self._ring) if self._ring else None
@@ -99,9 +99,9 @@ class Replicas:
                 self._are_needed = are_needed
                 self._ring.call("need", are_needed)
 
-    def replenish(self, found: History, meeting: Meeting) -> None:
+    def replenish(self, found: History, exchange: Exchange) -> None:
         """After a restore, make the copies that have been lost, so that the root survives the next loss too."""
-        meeting.ask(None, lambda _: self._replenish(found))
+        exchange.ask(None, lambda _: self._replenish(found))
 
     def _replenish(self, found: History) -> None:
         root, ring = self._everywhere, self._ring

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from tensorkeep import log
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder, history, keep
 from tensorkeep.run.claim import Claim
@@ -12,6 +11,7 @@ from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Last, Policy
 from tensorkeep.run.stored import Advance
+from tensorkeep.runtime import log
 from tensorkeep.storage import Place
 from tensorkeep.storage.store import Store
 

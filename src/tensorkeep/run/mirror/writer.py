@@ -1,4 +1,4 @@
-"""A root's writer with a mirror: the run is numbered over both roots, and each commit is handed to the courier."""
+"""A root's writer with a mirror: the run is numbered over both roots, and each commit is handed to the uploader."""
 
 import time
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
-from tensorkeep.run.mirror.courier import Courier
+from tensorkeep.run.mirror.uploader import MirrorUploader
 from tensorkeep.run.writer import RootWriter, refuse_earlier_run
 from tensorkeep.storage.store import Store
 
 
 class MirroredWriter:
-    def __init__(self, root: Store, rules: Sequence[Policy] | None, start_over: bool, courier: Courier) -> None:
-        self._writer = RootWriter(root, rules, start_over, in_use=courier.in_use)
-        self._root, self._start_over, self._courier, self._mirror = root, start_over, courier, courier.root
+    def __init__(self, root: Store, rules: Sequence[Policy] | None, start_over: bool, uploader: MirrorUploader) -> None:
+        self._writer = RootWriter(root, rules, start_over, in_use=uploader.in_use)
+        self._root, self._start_over, self._uploader, self._mirror = root, start_over, uploader, uploader.root
         self._has_started = False
         # All of the root's checkpoints, of which the writer remembers only some.
         self._records: list[Record] = []
@@ -32,7 +32,7 @@ class MirroredWriter:
             with suppress(StorageError):
                 if not self._writer.claim.is_held:
                     self._root.lock()()
-                self._courier.offer(whole)
+                self._uploader.offer(whole)
 
     def _whole(self, records: Sequence[Record]) -> list[Record]:
         return [record for record in records if record.key not in self._writer.rejected]
@@ -51,7 +51,7 @@ class MirroredWriter:
             self._start()
         mirrored = self._mirror.found
         name, draft = self._writer.begin(label, mirrored.next_step if label.step is None else 0)
-        self._courier.expect(name)
+        self._uploader.expect(name)
         # A step that is saved again keeps its tag, also where only the mirror has it.
         tag = draft.tag or next((record.manifest.tag for record in mirrored.records if record.folder == name), None)
         return name, msgspec.structs.replace(draft, tag=tag)
@@ -61,15 +61,15 @@ class MirroredWriter:
 
     def commit(self, finished: Manifest) -> None:
         self._writer.commit(finished)
-        # Before `end` deletes anything, so that the courier takes up nothing that is about to go.
+        # Before `end` deletes anything, so that the uploader takes up nothing that is about to go.
         ledger = self._writer.ledger
         settled = History([record for record in self._records if record.folder in ledger.settled])
         self._records = history.together([ledger.found, settled]).records
-        self._courier.offer(self._whole(self._records), Record(history.folder_name(finished.step or 0), finished))
+        self._uploader.offer(self._whole(self._records), Record(history.folder_name(finished.step or 0), finished))
 
     def end(self) -> None:
         self._writer.end()
 
     def release(self) -> None:
-        self._courier.release()
+        self._uploader.release()
         self._writer.release()

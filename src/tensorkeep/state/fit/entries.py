@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from tensorkeep.data import Resumable
 from tensorkeep.errors import MismatchError
 from tensorkeep.format import paths, tree, values
 from tensorkeep.format.composite import GENERATORS
 from tensorkeep.format.paths import Keys
 from tensorkeep.state import containers, wrappers
-from tensorkeep.state.data import Resumable
 from tensorkeep.state.fit.engines import fit_engines
 from tensorkeep.state.fit.groups import fit_scheduler
 from tensorkeep.state.fit.matching import Finish, Matching

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tensorkeep import log
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
+from tensorkeep.runtime import log
 from tensorkeep.state import fsdp1
 from tensorkeep.state.fit.matching import Finish, Fitter, Matching, has_memory, is_dense, swap
 from tensorkeep.state.leaves import tie_key

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from tensorkeep import interrupts
 from tensorkeep.errors import CheckpointError, StorageError
-from tensorkeep.log import logger
+from tensorkeep.runtime import interrupts
+from tensorkeep.runtime.log import logger
 from tensorkeep.storage.objects.failures import Failure, diagnose, redact
 from tensorkeep.storage.objects.settings import Settings
 

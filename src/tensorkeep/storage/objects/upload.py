@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tensorkeep.errors import StorageError
-from tensorkeep.log import size_text
+from tensorkeep.runtime.log import size_text
 from tensorkeep.storage.objects.bucket import Bucket
 
 # S3 takes up to 10,000 parts of 5 MiB to 5 GiB. Google's limits are the same, and Azure's are wider.

@@ -1,0 +1,194 @@
+"""What samplers and datasets carry from batch to batch and from pass to pass, found by looking."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Sampler
+
+from tensorkeep.devices.generators import Generator, global_generators
+
+# A dataset may hold millions of records. Its generators sit near the top, among few neighbours.
+_MOST_OBJECTS = 2000
+_WIDEST_CONTAINER = 64
+# Attributes past these sizes are taken for data, which is not copied for every pass.
+_LARGEST_ARRAY = 64 << 20
+_MOST_RECORDS = 100_000
+
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+# The order of a pass hangs on these, whenever they were set.
+_ALWAYS_KEPT = (".epoch", ".seed")
+
+
+def find_generators(roots: Mapping[str, object], *, ignoring: Iterable[object] = ()) -> dict[str, Generator]:
+    """The generators that `roots` hold, other than the global ones, by a name that says where."""
+    found: dict[str, Generator] = {}
+    seen = {id(value) for value in (*global_generators().values(), *ignoring)}
+    queue = deque(roots.items())
+    while queue and len(seen) < _MOST_OBJECTS:
+        name, value = queue.popleft()
+        if type(value) in _SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if not isinstance(value, Generator):
+            queue.extend((f"{name}.{key}", part) for key, part in _parts(value).items())
+        elif not isinstance(value, random.SystemRandom):
+            found[f"{name}:{_kind(value)}"] = value
+    return found
+
+
+def _parts(value: object) -> Mapping[Any, object]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value)) if len(value) <= _WIDEST_CONTAINER else {}
+    if isinstance(value, dict):
+        return value if len(value) <= _WIDEST_CONTAINER else {}
+    if isinstance(value, MethodType):
+        return {"self": value.__self__}
+    if isinstance(value, partial):
+        return {"func": value.func, "args": value.args, **value.keywords}
+    if isinstance(value, type | ModuleType | FunctionType):
+        return {}
+    return getattr(value, "__dict__", {})
+
+
+def _kind(generator: Generator) -> str:
+    return type(getattr(generator, "bit_generator", generator)).__name__
+
+
+def own_state(holder: Any) -> Any:
+    """A copy of what `holder.state_dict()` gives, or None if it has no such pair of methods."""
+    return copy.deepcopy(holder.state_dict()) if has_state(holder) else None
+
+
+def load_own_state(holder: Any, state: Any) -> None:
+    if state is not None and has_state(holder):
+        holder.load_state_dict(copy.deepcopy(state))
+
+
+def has_state(holder: object) -> bool:
+    return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+
+
+class Attributes:
+    """The plain attributes of a sampler or an iterable, and of those that it wraps.
+
+    Only what has changed since the start is kept: a counter of passes, a list shuffled in place.
+    The rest is configuration, which belongs to the program that restores.
+    """
+
+    def __init__(self, root: object, *, ignoring: object = None) -> None:
+        self._ignored = ignoring
+        self._holders: dict[str, object] = {}
+        self._adopt("", root)
+        self._start, _ = self._read()
+
+    def snapshot(self) -> dict[str, Any]:
+        plain, others = self._read()
+        changed = {
+            path: value
+            for path, value in plain.items()
+            if path.endswith(_ALWAYS_KEPT) or path not in self._start or not _same(value, self._start[path])
+        }
+        # As a list, a long order would be encoded item by item in every save.
+        orders = {path: np.array(value, "<i8").tobytes() for path, value in changed.items() if _is_order(value)}
+        return {
+            "values": {path: value for path, value in changed.items() if path not in orders},
+            "orders": orders,
+            "others": others,
+        }
+
+    def with_epochs_of(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        """A snapshot of these attributes, but with the counts of passes from another."""
+        snapshot = self.snapshot()
+        snapshot["values"] |= {path: value for path, value in other["values"].items() if path.endswith(".epoch")}
+        return snapshot
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        orders = {path: np.frombuffer(data, "<i8").tolist() for path, data in snapshot["orders"].items()}
+        wanted = self._start | snapshot["values"] | orders
+        plain, others = self._read()
+        for path in (wanted.keys() | plain.keys()) - {*others, *snapshot["others"]}:
+            place, _, name = path.rpartition(".")
+            if place not in self._holders:
+                continue
+            attributes = vars(self._holders[place])
+            if path not in wanted:
+                del attributes[name]
+            elif path not in plain or not _same(plain[path], wanted[path]):
+                attributes[name] = _fill(attributes.get(name), copy.deepcopy(wanted[path]))
+
+    def _adopt(self, place: str, holder: object) -> None:
+        known = any(holder is other for other in self._holders.values())
+        if known or holder is self._ignored or not hasattr(holder, "__dict__"):
+            return
+        self._holders[place] = holder
+        for name, value in vars(holder).items():
+            if name in ("sampler", "batch_sampler") or isinstance(value, Sampler | IterableDataset):
+                self._adopt(f"{place}.{name}", value)
+
+    def _read(self) -> tuple[dict[str, Any], list[str]]:
+        """Copies of the plain attributes, and the paths of the others."""
+        plain, others = {}, []
+        for place, holder in self._holders.items():
+            for name, value in vars(holder).items():
+                try:
+                    if value is self._ignored and value is not None:
+                        raise _NotPlain
+                    plain[f"{place}.{name}"] = _copy_attribute(value)
+                except (_NotPlain, RecursionError):
+                    others.append(f"{place}.{name}")
+        return plain, others
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _copy_attribute(value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _LARGEST_ARRAY:
+        return value.copy()
+    dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    if dense and not value.requires_grad and value.nbytes <= _LARGEST_ARRAY:
+        return value.clone()
+    return _copy_plain(value)
+
+
+def _copy_plain(value: Any) -> Any:
+    kind = type(value)
+    if kind in _SCALARS or isinstance(value, np.number):
+        return value
+    if kind in (list, tuple) and _SCALARS.issuperset(map(type, value)):
+        return kind(value)
+    if kind not in (list, tuple, dict) or len(value) > _MOST_RECORDS:
+        raise _NotPlain
+    return kind(map(_copy_plain, value.items() if kind is dict else value))
+
+
+def _is_order(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) == {int} and max(map(abs, value)) < 1 << 63
+
+
+def _same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+
+
+def _fill(old: Any, new: Any) -> Any:
+    """`new`, written into `old` where that can be done, since others may refer to `old`."""
+    alike = type(old) is type(new)
+    if alike and isinstance(old, list):
+        old[:] = new
+    elif alike and isinstance(old, np.ndarray | torch.Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
+        old[...] = new
+    else:
+        return new
+    return old

@@ -1,0 +1,1 @@
+"""Staging memory, copies to and from devices, and checked access to a tensor's bytes."""

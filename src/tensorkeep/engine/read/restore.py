@@ -1,0 +1,167 @@
+"""The restore pipeline for one source: match, agree, read and verify, agree, hand over to the objects."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensorkeep.devices import cuda, generators, memory
+from tensorkeep.engine.read.source import Source
+from tensorkeep.errors import CorruptError
+from tensorkeep.format.tree import Read
+from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.runtime import collector
+from tensorkeep.state import allocate, fence, streams
+from tensorkeep.state.allocate import Allocator, MapLocation
+from tensorkeep.state.fit import Match, Report, Tie
+from tensorkeep.state.selection import Patterns, Rename, Selection
+
+# Stands for the global generators in reports.
+GENERATORS = "rng"
+
+
+@dataclass(frozen=True)
+class RestoreOptions:
+    strict: bool = True
+    only: Patterns = None
+    skip: Patterns = None
+    rename: Rename = None
+    map_location: MapLocation = None
+    rng: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("only", "skip"):
+            # They are gone through once for each checkpoint that is tried.
+            if isinstance(patterns := getattr(self, name), Iterator):
+                object.__setattr__(self, name, list(patterns))
+        self.selection()
+        allocate.device_of(self.map_location)
+
+    def selection(self) -> Selection:
+        return Selection(self.only, self.skip, self.rename)
+
+
+class Restore:
+    """One attempt. Damage on any rank is a `CorruptError` on all, after which the exchange can go on."""
+
+    def __init__(self, state: dict[Any, Any], wishes: RestoreOptions, exchange: Exchange) -> None:
+        self._state, self._wishes, self._exchange = state, wishes, exchange
+        # Whether any attempt has begun to write to the live tensors, and how much the last one read.
+        self.has_written = False
+        self.size = 0
+
+    def run(self, open_source: Callable[[], Source], is_foreign: bool) -> Report:
+        """`is_foreign` says that the names are another tool's, as they still are after an import."""
+        with collector.paused():
+            report, states = self._restore(open_source, is_foreign)
+        if states is not None:
+            generators.apply(states, accelerator=True)
+        self._exchange.ask(None, lambda _: None)
+        return report
+
+    def _restore(self, open_source: Callable[[], Source], is_foreign: bool) -> tuple[Report, dict[str, Any] | None]:
+        """Also returns the generators' states. All else is freed on return, before the collector can go through it."""
+        wishes, exchange = self._wishes, self._exchange
+        selection, device = wishes.selection(), allocate.device_of(wishes.map_location)
+        with self._together():
+            source = open_source()
+            match = Match(
+                self._state, source, selection, device, rank=exchange.rank, ranks=exchange.size, is_foreign=is_foreign
+            )
+            report = match.report
+            for tie in match.ties:
+                if not _holds(tie, source):
+                    report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
+            states = self._generators(source, selection, report, is_foreign) if wishes.rng else None
+        self._agree(report)
+        match.check(source.location, wishes.strict)
+        with self._together():
+            self.size = sum(read.into.nbytes for read in match.reads)
+            self._fill(source, match.reads, match.written)
+        match.finish()
+        return report, states
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        damage = None
+        try:
+            yield
+        except CorruptError as error:
+            damage = str(error).encode(errors="replace").decode()
+        exchange = self._exchange
+
+        def decide(found: list[str | None]) -> str | None:
+            first = next((rank for rank, text in enumerate(found) if text), None)
+            if first is None or exchange.size == 1:
+                return found[0]
+            return f"{found[first]} (found by rank {exchange.members[first]})"
+
+        if verdict := exchange.ask(damage, decide):
+            raise CorruptError(verdict)
+
+    def _generators(
+        self, source: Source, selection: Selection, report: Report, is_foreign: bool
+    ) -> dict[str, Any] | None:
+        if selection.excludes(GENERATORS):
+            report.skipped += [GENERATORS] * (GENERATORS not in report.skipped)
+            return None
+        if is_foreign:
+            report.inexact[GENERATORS] = "another tool's checkpoint does not bring the generators"
+            return None
+        rank = self._exchange.rank
+        states = source.generators(rank if rank < source.ranks else 0)
+        if states is None:
+            if self._wishes.strict:
+                report.problems[GENERATORS] = "the generators are not stored; pass rng=False to do without them"
+            else:
+                report.missing.append(GENERATORS)
+            return None
+        report.matched += not self._state or bool(selection.only)
+        if source.ranks != self._exchange.size:
+            report.inexact[GENERATORS] = f"saved on {source.ranks} ranks, restored on {self._exchange.size}"
+        return states if rank < source.ranks else streams.derive(states, rank)
+
+    def _agree(self, report: Report) -> None:
+        """What another rank wants, as a pipeline stage does, is not unexpected."""
+
+        def decide(reports: list[tuple[list[str], int]]) -> tuple[list[str], int]:
+            unwanted = set(reports[0][0]).intersection(*(unexpected for unexpected, _ in reports[1:]))
+            return [path for path in reports[0][0] if path in unwanted], sum(count for _, count in reports)
+
+        unwanted, report.matched = self._exchange.ask((report.unexpected + report.skipped, report.matched), decide)
+        everywhere = set(unwanted)
+        report.unexpected = [path for path in report.unexpected if path in everywhere]
+
+    def _fill(self, source: Source, reads: list[Read], live: list[torch.Tensor]) -> None:
+        # No rank writes before all have found that the checkpoint fits them.
+        self._exchange.ask(None, lambda _: None)
+        fence.wait_for_all()
+        cuda.settle(read.into for read in reads)
+        self.has_written |= bool(live)
+        torch.autograd.graph.increment_version(live)
+        source.read(reads)
+        cuda.settle(read.into for read in reads)
+
+
+def _holds(tie: Tie, source: Source) -> bool:
+    for box in tie.boxes:
+        prints = set()
+        for stored in tie.stored:
+            tensor = torch.empty(box.size, dtype=tie.stored[0].dtype, device="cpu")
+            source.read([Read(stored, box, tensor)])
+            prints.add(memory.fingerprint(tensor))
+        if len(prints) > 1:
+            return False
+    return True
+
+
+def load(source: Source, node: Any, device: torch.device) -> Any:
+    """The value of `node`, which is a part of the source's tree."""
+    with collector.paused():
+        allocator = Allocator(source.check)
+        value = allocator.value(node, device)
+        source.read(allocator.reads)
+        cuda.settle(read.into for read in allocator.reads)
+        return value()

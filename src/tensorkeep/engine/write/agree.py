@@ -1,0 +1,109 @@
+"""The exchanges of a save: who writes what, before it, and all ranks' values as one tree, after it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from tensorkeep.engine.write.outline import Outline, digest, outline
+from tensorkeep.engine.write.plan import Planner
+from tensorkeep.format import merge, values
+from tensorkeep.format.index import Catalog
+from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.state.leaves import Leaf
+
+Reply = TypeVar("Reply")
+
+# By digest: the rank that is to send it.
+Senders = dict[bytes, int]
+
+
+class Pool:
+    """Brings every rank's parts to the leader, each distinct part once, and none that it had last time."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, bytes] = {}
+        self._digests: list[list[bytes]] = []
+
+    def choose(self, digests: list[list[bytes]]) -> Senders:
+        self._digests = digests
+        first = {key: rank for rank in reversed(range(len(digests))) for key in digests[rank]}
+        self._known = {key: part for key, part in self._known.items() if key in first}
+        return {key: rank for key, rank in first.items() if key not in self._known}
+
+    def collect(self, sent: list[dict[bytes, bytes]]) -> list[list[bytes]]:
+        for parts in sent:
+            self._known |= parts
+        return [[self._known[key] for key in keys] for keys in self._digests]
+
+    def ask(
+        self,
+        exchange: Exchange,
+        parts: Sequence[tuple[bytes, bytes]],
+        note: Any,
+        decide: Callable[[list[Any], list[list[bytes]]], Reply],
+        kind: Any,
+    ) -> Reply:
+        """Like `Exchange.ask`, for a small `note` and large `parts`, each under a key that stands for it."""
+        notes: list[Any] = []
+
+        def choose(messages: list[tuple[Any, list[bytes]]]) -> Senders:
+            notes.extend(note for note, _ in messages)
+            return self.choose([keys for _, keys in messages])
+
+        senders = exchange.ask((note, [key for key, _ in parts]), choose)
+        mine = {key: part for key, part in parts if senders.get(key) == exchange.rank}
+        return exchange.ask(mine, lambda sent: decide(notes, self.collect(sent)), (Any, kind))
+
+
+class Agreement:
+    """One rank's side of the planning, over the saves of a run."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self._pool, self._planner = Pool(), Planner(members)
+        self._catalog: Catalog | None = None
+        self._version = 0
+
+    def plan(
+        self, exchange: Exchange, leaves: list[Leaf], note: Any, begin: Callable[[list[Any]], Reply], kind: Any
+    ) -> tuple[Reply, Catalog]:
+        """The plan, and what the leader's `begin` makes of all ranks' notes once the plan stands."""
+
+        def decide(notes: list[Any], parts: list[list[bytes]]) -> tuple[Reply, int, Catalog | None]:
+            self._planner.members = exchange.members
+            catalog = self._planner.plan([Outline(*own) for own in parts])
+            self._version += catalog is not self._catalog
+            self._catalog = catalog
+            is_known = all(version == self._version for version, _ in notes)
+            return begin([note for _, note in notes]), self._version, None if is_known else catalog
+
+        parts = [(digest(part), part) for part in outline(leaves, exchange.members, exchange.rank)]
+        reply_kind = tuple[kind, int, Catalog | None]
+        reply, self._version, catalog = self._pool.ask(exchange, parts, (self._version, note), decide, reply_kind)
+        self._catalog = catalog or self._catalog
+        assert self._catalog is not None
+        return reply, self._catalog
+
+
+def merge_values(exchange: Exchange, encoded: bytes) -> tuple[bytes | None, list[str]]:
+    """All ranks' values in one tree, unless that is this rank's, and the paths where this rank's differ."""
+    if exchange.size == 1:
+        return None, []
+
+    def decide(_: list[Any], parts: list[list[bytes]]) -> bytes:
+        first, *others = dict.fromkeys(part for (part,) in parts)
+        merged = _decode(first) if others else {}
+        for other in others:
+            merged = merge.merge(merged, _decode(other))
+        return merge.encode(merged) if others else first
+
+    own = _decode(encoded)
+    merged = Pool().ask(exchange, [(digest(merge.encode(merge.outline(own))), encoded)], None, decide, bytes)
+    return (None, []) if merged == encoded else (merged, list(merge.differences(own, _decode(merged))))
+
+
+def _decode(encoded: bytes) -> Tree:
+    # Only the names of tensors matter here.
+    decoded: Tree = values.decode(encoded, lambda name: Stored(name, torch.uint8, ()), "a rank's message")
+    return decoded

@@ -1,0 +1,174 @@
+"""One save on one rank, once it is staged: its files and index, the commit, and the tidying after it."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import msgspec
+from torch.optim import Optimizer
+
+from tensorkeep.engine.write import agree
+from tensorkeep.engine.write.layout_cache import LayoutCache
+from tensorkeep.engine.write.transfer import Transfer
+from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError
+from tensorkeep.format import index, manifest
+from tensorkeep.format.index import Index
+from tensorkeep.format.manifest import Label, Manifest, Seal
+from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.runtime import log
+from tensorkeep.state import fence
+from tensorkeep.storage.store import Store
+
+# A checkpoint's folder below the place, if it is not the place itself, and its attempt.
+Earlier = tuple[str | None, str] | None
+
+
+class Target(Protocol):
+    """The leader's hold on the place that is saved to."""
+
+    def begin(self, label: Label) -> tuple[str | None, Manifest]:
+        """The checkpoint's folder below the place, if it is not the place itself, and a draft manifest."""
+
+    def previous(self) -> Earlier:
+        """The checkpoint that the one just begun may share files with."""
+
+    def commit(self, finished: Manifest) -> None: ...
+
+    def end(self) -> None:
+        """Tidy up after the save, committed or not. Does not raise for what cannot be tidied."""
+
+
+class Written(msgspec.Struct, array_like=True, gc=False):
+    """A rank's word that its files are durable."""
+
+    index: Seal
+    size: int
+    has_nan: bool
+    per_rank: list[str]
+
+
+def complete(draft: Manifest, written: list[Written]) -> Manifest:
+    return msgspec.structs.replace(
+        draft,
+        created=time.time(),
+        size=sum(rank.size for rank in written),
+        nan=any(rank.has_nan for rank in written),
+        per_rank=sorted({path for rank in written for path in rank.per_rank}),
+        indexes=[rank.index for rank in written],
+    )
+
+
+@dataclass(frozen=True)
+class Staged:
+    """One rank's part of a planned save."""
+
+    # The leader's spelling of the place, and the checkpoint's own folder there.
+    place: str
+    store: Store
+    draft: Manifest
+    # Still without files and shards.
+    index: Index
+    filing: LayoutCache
+    transfer: Transfer
+    # The optimizers whose next `step()` must wait for the transfer.
+    fenced: list[Optimizer]
+
+
+class Job:
+    """One save on one rank, from the call to the commit. `end` undoes as much as has been begun."""
+
+    def __init__(self, exchange: Exchange, target: Target, shared: set[str]) -> None:
+        """`shared` has the places that all ranks are known to see, and gains this one."""
+        self.exchange, self._shared = exchange, shared
+        self._target: Target | None = target
+        self._has_begun = False
+        self._staged: Staged | None = None
+        # The files to delete if the save fails.
+        self._names: list[str] = []
+
+    def begin(self, label: Label) -> tuple[str | None, Manifest, Earlier]:
+        """On the leader: the checkpoint's folder and draft, and the checkpoint before it."""
+        assert self._target is not None
+        self._has_begun = True
+        return *self._target.begin(label), self._target.previous()
+
+    def take_snapshot(self, staged: Staged) -> None:
+        """Training may go on after this."""
+        self._staged, self._names = staged, list(staged.transfer.names)
+        staged.transfer.copy_eager()
+        fence.hold(staged.fenced, staged.transfer)
+
+    def write(self, staged: Staged) -> Manifest:
+        exchange, attempt = self.exchange, staged.draft.attempt
+        # Background work would take cores from the ranks of this node that are still inside `save`.
+        exchange.let_others_catch_up()
+        files, shards = staged.transfer.finish()
+        merged, per_rank = agree.merge_values(exchange, staged.index.values)
+        found = msgspec.structs.replace(staged.index, files=files, shards=shards)
+        if exchange.rank == 0:
+            found = msgspec.structs.replace(found, merged=merged)
+        data = index.encode(staged.filing.conclude(found, staged.store, attempt, exchange.rank))
+        name = manifest.index_name(attempt, exchange.rank)
+        self._names.append(name)
+        if exchange.rank == 0:
+            # Until the commit, this tells readers that the manifest is yet to come, and not lost.
+            self._names.append(manifest.draft_name(attempt))
+            staged.store.put(manifest.draft_name(attempt), b"")
+        staged.store.put(name, data)
+        staged.store.sync()
+        # From here on the leader may commit, whatever this rank hears of it.
+        self._names = []
+        size = len(data) + sum(file.size for file in files)
+        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank)
+        return exchange.ask(written, partial(self._commit, staged), (Written, Manifest))
+
+    def _commit(self, staged: Staged, written: list[Written]) -> Manifest:
+        assert self._target is not None
+        if self.exchange.size > 1 and staged.place not in self._shared:
+            _check_shared(staged.store, staged.draft.attempt, self.exchange.members)
+            self._shared.add(staged.place)
+        finished = complete(staged.draft, written)
+        self._target.commit(finished)
+        return finished
+
+    def end(self, error: BaseException | None) -> None:
+        # The target holds the lock, which a dropped Checkpointer must have let go by the time the save is done.
+        target, self._target = self._target if self._has_begun else None, None
+        if staged := self._staged:
+            if error:
+                staged.transfer.threads.fail(error)
+            staged.transfer.close()
+            fence.lift(staged.fenced, staged.transfer)
+        if error is None:
+            # The checkpoint stands whatever happens now. Ranks wait so that they all see the pruned root.
+            if target:
+                target.end()
+            with suppress(RankError):
+                self.exchange.ask(None, lambda _: None)
+            self.exchange.leave()
+            return
+        if staged and self._names:
+            with suppress(CheckpointError):
+                staged.store.delete(self._names)
+        self.exchange.leave(error)
+        if target:
+            target.end()
+
+
+def _check_shared(store: Store, attempt: str, members: Sequence[int]) -> None:
+    listed, unseen = set(store.list().files), []
+    for rank, member in enumerate(members):
+        if (name := manifest.index_name(attempt, rank)) not in listed:
+            # A network file system's listing may lag behind its files.
+            try:
+                store.open(name).close()
+            except NotFoundError:
+                unseen.append(f"rank {member}")
+    if unseen:
+        raise StorageError(
+            f"The root of {store.location} is not shared: the files of {log.some(unseen)} cannot be seen "
+            "from rank 0. Save to a file system that all nodes mount."
+        )

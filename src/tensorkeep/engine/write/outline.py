@@ -1,0 +1,130 @@
+"""What a rank tells the leader about its tensors. Ranks with the same structure say the same bytes."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import torch
+import xxhash
+
+from tensorkeep.devices import memory
+from tensorkeep.errors import UnsupportedError
+from tensorkeep.format import dtypes
+from tensorkeep.format.boxes import Box, Mesh, Shape
+from tensorkeep.state.leaves import Leaf, Role
+from tensorkeep.state.sharded import Split
+
+NO_SAMPLE = 0
+_MOST_ROWS = 1 << 18
+
+
+class Sketch(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    dtype: str
+    shape: Shape
+    role: Role
+    is_parameter: bool
+    # For a regular layout: which of the rank's meshes, and the dimension that each of its last axes cuts.
+    mesh: int | None = None
+    dims: tuple[int, ...] = ()
+
+
+class Outline(NamedTuple):
+    """Five parts, each encoded on its own so that the leader fetches and reads each distinct one once."""
+
+    sketches: bytes
+    # Each has one axis of copies, then the axes that cut.
+    meshes: bytes
+    # The boxes that follow no rule, each with the position of its sketch.
+    boxes: bytes
+    # One 64-bit number for each sketch: of a sample that must be equal, and of contents that may be.
+    samples: bytes
+    contents: bytes
+
+
+def _sketch(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[Sketch], list[Mesh]]:
+    sketches = []
+    meshes: dict[Mesh, int] = {}
+    arranged: dict[Split, Mesh] = {}
+    for leaf in leaves:
+        mesh, dims = None, tuple[int, ...]()
+        if split := leaf.split:
+            if split not in arranged:
+                arranged[split] = _arrange(split, members, leaf.name)
+            mesh = meshes.setdefault(arranged[split], len(meshes))
+            dims = tuple(dim for _, dim in split.cuts)
+        name = dtypes.NAMES[leaf.dtype]
+        sketches.append(Sketch(leaf.name, name, leaf.shape, leaf.role, leaf.is_parameter, mesh, dims))
+    return sketches, list(meshes)
+
+
+def _arrange(split: Split, members: tuple[int, ...], name: str) -> Mesh:
+    """The split's mesh in the group's ranks, without the copies that lie outside the group."""
+    cutting = [axis for axis, _ in split.cuts]
+    order = [axis for axis in range(len(split.mesh.shape)) if axis not in cutting] + cutting
+    shape = tuple(split.mesh.shape[axis] for axis in cutting)
+    rows = torch.tensor(split.mesh.ranks, device="cpu").view(split.mesh.shape).permute(order)
+    position = {member: at for at, member in enumerate(members)}
+    copies = [row for row in rows.reshape(-1, torch.Size(shape).numel()).tolist() if position.keys() >= {*row}]
+    if not copies:
+        raise UnsupportedError(
+            f"{name} is sharded over ranks that take no part in this save. Call it on all of them, "
+            "with a group that has them all."
+        )
+    return Mesh((len(copies), *shape), tuple(position[member] for row in copies for member in row))
+
+
+def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outline:
+    sketches, meshes = _sketch(leaves, members)
+    boxes: list[tuple[int, Box]] = []
+    samples, contents = [NO_SAMPLE] * len(leaves), [NO_SAMPLE] * len(leaves)
+    sampled: dict[int, torch.Tensor] = {}
+    for at, leaf in enumerate(leaves):
+        mesh = sketches[at].mesh
+        if leaf.role is Role.SHARDED and mesh is None:
+            boxes += [(at, box) for box, _ in leaf.shards]
+            # If several ranks have its beginning, they must have the same.
+            if len(members) > 1 and leaf.shards and not any(leaf.shards[0][0].offset):
+                sampled[at] = leaf.shards[0][1]
+        elif len(members) == 1 or not leaf.shards:
+            continue
+        elif leaf.role is Role.COMPARED:
+            contents[at] = memory.fingerprint(leaf.shards[0][1])
+        # A mesh of some of the ranks may have a twin on others, which must hold the same.
+        elif leaf.role is Role.REPLICATED or (
+            mesh is not None and len(meshes[mesh].ranks) < len(members) and meshes[mesh].ranks[0] == rank
+        ):
+            sampled[at] = leaf.shards[0][1]
+    for at, number in zip(sampled, memory.sample(list(sampled.values())), strict=True):
+        samples[at] = number
+    # Moments that differ make their parameters differ, so only those get the closer look.
+    for at, number in _rows({at: t for at, t in sampled.items() if leaves[at].is_parameter and _has_rows(t)}):
+        samples[at] = (samples[at] + 2 * number) % 2**64
+    encode, numbers = msgspec.msgpack.encode, struct.Struct(f"<{len(leaves)}Q")
+    return Outline(encode(sketches), encode(meshes), encode(boxes), numbers.pack(*samples), numbers.pack(*contents))
+
+
+def _has_rows(tensor: torch.Tensor) -> bool:
+    # Torch cannot join tensors of every one-byte dtype, and those are not trained.
+    return tensor.numel() > 1 and tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _rows(tensors: dict[int, torch.Tensor]) -> Iterator[tuple[int, int]]:
+    """A checksum of one element of each row, since a rank may change just a few rows, as of an embedding."""
+    columns: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+    for at, tensor in tensors.items():
+        rows = min(len(tensor), _MOST_ROWS)
+        column = tensor.detach().as_strided((rows,), (tensor.stride(0) * (len(tensor) // rows),))
+        columns[tensor.device, tensor.dtype][at] = column
+    for (_, dtype), alike in columns.items():
+        data, start = torch.cat(list(alike.values())).cpu().view(torch.uint8).numpy(), 0
+        for at, column in alike.items():
+            stop = start + len(column) * dtype.itemsize
+            yield at, xxhash.xxh3_64_intdigest(data[start:stop].data)
+            start = stop
+
+
+def digest(part: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(part)

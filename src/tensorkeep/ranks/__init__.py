@@ -1,0 +1,1 @@
+"""Agreement among ranks, through the rendezvous store."""

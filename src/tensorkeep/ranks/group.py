@@ -1,0 +1,146 @@
+"""Who takes part. One process is a group of one."""
+
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch.distributed as dist
+import xxhash
+
+from tensorkeep.errors import RankError
+from tensorkeep.ranks.exchange import Exchange, in_time, lost
+
+Group = Any | Literal["self"] | None
+
+
+class _Line:
+    """The way to the other members. All make their calls in the same order, so a count tells which belong together."""
+
+    def __init__(self, store: Any, members: tuple[int, ...]) -> None:
+        # After a restart, torchrun's store still has the keys of the attempt before.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        name = f"tensorkeep/{restarts}/{xxhash.xxh3_64_hexdigest(repr(members).encode())}"
+        # A connection of our own, so that no wait of the training code's can hold up ours.
+        self._store = store.clone()
+        # A store may also serve one process group after another.
+        self._name = f"{name}/{self._store.add(f'{name}/groups/{dist.get_rank()}', 1)}"
+        # How many exchanges there have been, and how many series since the last.
+        self.exchanges = self.series = 0
+
+    def room(self, name: object) -> Any:
+        return dist.distributed_c10d.PrefixStore(f"{self._name}/{name}", self._store)
+
+
+# By default process group, and then by members.
+_lines: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Line]] = weakref.WeakKeyDictionary()
+_inherited: list[object] = []
+
+
+class Ranks:
+    """With no `group`, these are the ranks of whichever default process group there is, or was last."""
+
+    def __init__(self, group: Group, timeout: float | timedelta) -> None:
+        self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise ValueError(f"timeout is a positive number of seconds or a timedelta, not {timeout!r}")
+        if isinstance(group, str) and group != "self":
+            raise ValueError(f'group is a process group, "self" or None for all ranks, not {group!r}')
+        self._follows = group is None
+        self._purpose = ""
+        self._stores: list[object] = []
+        self._join(group)
+
+    def _join(self, group: Group) -> None:
+        world = _world()
+        me = dist.get_rank() if world else 0
+        self.members: tuple[int, ...] = (me,)
+        # A forked child is no rank, though it has its parent's process group.
+        if world and group != "self" and world not in _inherited:
+            if group is not None and dist.get_rank(group) < 0:
+                raise RankError(f"rank {me} is not in the group that it passed. Only its members take part.")
+            self.members = tuple(dist.get_process_group_ranks(group or world))
+        self.rank = self.members.index(me)
+        self._joined = weakref.ref(world) if world else lambda: None
+        self._line: _Line | None = None
+        self._series: Iterator[str] | None = None
+        self._declined: Exchange | None = None
+        if len(self.members) > 1:
+            # The store itself is held: on rank 0 it is the server, and a save may outlast the group.
+            self._stores.append(store := dist.distributed_c10d._get_default_store())
+            lines = _lines.setdefault(world, {})
+            try:
+                if self.members not in lines:
+                    lines[self.members] = in_time(lambda: _Line(store, self.members), self.timeout)
+            except dist.DistError as error:
+                raise lost("the first call", error) from None
+            self._line = lines[self.members]
+
+    @property
+    def size(self) -> int:
+        self._follow()
+        return len(self.members)
+
+    def is_like(self, other: "Ranks") -> bool:
+        """Whether both are the same ranks of the same process group, or of none."""
+        return self.members == other.members and self._joined() is other._joined()
+
+    def _follow(self) -> None:
+        if self._follows and (world := _world()) and world is not self._joined():
+            self._join(None)
+
+    def exchange(self, purpose: str) -> Exchange:
+        self._follow()
+        self.end_series()
+        while self._line:
+            self._line.exchanges, self._line.series = self._line.exchanges + 1, 0
+            exchange = self._exchange(purpose, self._line.room(self._line.exchanges))
+            if not exchange.went_by():
+                return exchange
+        return self._exchange(purpose, None)
+
+    def _exchange(self, purpose: str, room: Any) -> Exchange:
+        return Exchange(purpose, self.rank, self.members, room, self.timeout)
+
+    @property
+    def is_in_series(self) -> bool:
+        return self._series is not None
+
+    def exchange_in_series(self, purpose: str) -> Exchange:
+        """One of the exchanges between two of `exchange`. They are counted apart, since a rank may stop early."""
+        assert self._line is not None
+        if self._series is None:
+            self._line.series += 1
+            name = f"{self._line.exchanges}.{self._line.series}"
+            self._series = (f"{name}.{position}" for position in itertools.count())
+        self._purpose = purpose
+        return self._exchange(purpose, self._line.room(next(self._series)))
+
+    def end_series(self) -> None:
+        """Release any rank that has gone further in the series, or will."""
+        if self._series is None or self._joined() in _inherited:
+            return
+        if self._declined and self.rank == 0:
+            self._declined.forget()
+        self._declined, self._series = self.exchange_in_series(self._purpose), None
+        self._declined.decline()
+
+    def close(self) -> None:
+        """Let go of the store, whose server would show the next group on its port the keys of this one."""
+        self._stores.clear()
+
+
+def _world() -> Any:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _leave_group_in_child() -> None:
+    if world := _world():
+        _inherited.append(world)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_group_in_child)

@@ -1,0 +1,1 @@
+"""Threads, Ctrl-C, signals, forks and logging. No torch."""
