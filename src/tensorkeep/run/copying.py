@@ -153,7 +153,7 @@ class _Delivery:
         return False
 
     def _adopt(self, name: str, size: int) -> None:
-        self._destination.adopt(name)
+        self._destination.sync(name)
         self._advance(size)
 
     def _count(self, size: int) -> None:

@@ -13,7 +13,7 @@ from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format.manifest import draft_name
 from tensorkeep.storage import lock
 from tensorkeep.storage.files import LocalReader, LocalWriter, explained, flush
-from tensorkeep.storage.store import Listing, Store
+from tensorkeep.storage.store import Listing, Readable
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class LocalStore:
             file.flush()
             flush(file.fileno())
 
-    def share(self, name: str, source: Store, source_name: str) -> bool:
+    def share(self, name: str, source: Readable, source_name: str) -> bool:
         if not isinstance(source, LocalStore):
             return False
         self._make()
@@ -85,19 +85,19 @@ class LocalStore:
             return False
         if sys.platform != "win32":
             # The count of links is the file's own, so syncing the folder does not cover it.
-            with explained("sync", self.path / name), open(self.path / name, "rb") as file:
-                flush(file.fileno())
+            self.sync(name)
         return True
 
-    def adopt(self, name: str) -> None:
-        # Only Windows needs the right to write, which a copy of a read-only file may lack.
-        mode = "r+b" if sys.platform == "win32" else "rb"
-        with explained("sync", self.path / name), open(self.path / name, mode) as file:
-            flush(file.fileno())
+    def sync(self, name: str | None = None) -> None:
+        if name is not None:
+            # Only Windows needs the right to write, which a copy of a read-only file may lack.
+            mode = "r+b" if sys.platform == "win32" else "rb"
+            with explained("sync", self.path / name), open(self.path / name, mode) as file:
+                flush(file.fileno())
+        elif sys.platform != "win32":
+            self._sync_folder()
 
-    def sync(self) -> None:
-        if sys.platform == "win32":
-            return
+    def _sync_folder(self) -> None:
         with explained("sync", self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:

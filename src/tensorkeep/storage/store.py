@@ -1,10 +1,15 @@
-"""What tensorkeep needs from a place that holds files.
+"""What tensorkeep needs from a store: a folder, somewhere, that holds files.
+
+A restore needs a `Readable`. Each rank of a save needs a `Writable`, and their leader a `Committable`.
+Any thread may call a store.
 
 A missing file is a `NotFoundError`. Any other failure is a `StorageError`, never an empty answer.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self, runtime_checkable
+
+from tensorkeep.errors import StorageError
 
 # Direct I/O wants addresses, offsets and lengths that are multiples of this.
 PAGE = 4096
@@ -48,16 +53,12 @@ class Writer(Protocol):
         """Give up on the file. Wakes threads that wait in `write`, and does not raise."""
 
 
-class Store(Protocol):
+class Readable(Protocol):
     """One folder, which need not exist yet. Names have no separators."""
 
     @property
     def location(self) -> str:
         """The absolute path or URL, free of secrets."""
-
-    @property
-    def has_lock(self) -> bool:
-        """Whether `lock` keeps others out. If not, files without a manifest may be a live writer's."""
 
     @property
     def threads(self) -> int:
@@ -67,7 +68,7 @@ class Store(Protocol):
     def request(self) -> int:
         """How many bytes one read should ask for: a power of two."""
 
-    def child(self, name: str) -> "Store": ...
+    def child(self, name: str) -> Self: ...
 
     def list(self) -> Listing:
         """What is directly in the folder; nothing if there is no such folder."""
@@ -77,23 +78,40 @@ class Store(Protocol):
     def get(self, name: str, limit: int) -> bytes:
         """A whole file. One of more than `limit` bytes is a `CorruptError`, and is not read."""
 
+
+@runtime_checkable
+class Writable(Readable, Protocol):
+    """A folder to which a rank can add its own files."""
+
     def create(self, name: str, size: int) -> Writer: ...
 
     def put(self, name: str, data: bytes) -> None:
         """Write a new small file, durably."""
 
-    def share(self, name: str, source: "Store", source_name: str) -> bool:
+    def share(self, name: str, source: Readable, source_name: str) -> bool:
         """Make `name` a hard link to, or a server-side copy of, a file of `source`. As durable as `put`.
 
         False where that cannot be done, for whatever reason: the caller then writes the file, under the
         same name if it likes.
         """
 
-    def adopt(self, name: str) -> None:
-        """Make durable a file that is there already: its writer may have been killed before it could."""
+    def sync(self, name: str | None = None) -> None:
+        """Make the folder's list of files durable, or else one file, whose writer may have been killed too early."""
 
-    def sync(self) -> None:
-        """Make the folder's list of files durable."""
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete files. One that is gone already is no error."""
+
+
+@runtime_checkable
+class Committable(Writable, Protocol):
+    """A folder in which the leader can turn files into a checkpoint, and which it can take away again."""
+
+    @property
+    def has_lock(self) -> bool:
+        """Whether `lock` keeps others out. If not, files without a manifest may be a live writer's."""
+
+    def lock(self) -> Callable[[], None]:
+        """Become the folder's one writer, or raise. Returns the call that ends this."""
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         """Make `name` hold `data`, atomically and durably. The attempt's draft, if there is one, goes.
@@ -102,11 +120,24 @@ class Store(Protocol):
         the commit when it finds anything else.
         """
 
-    def delete(self, names: Iterable[str]) -> None:
-        """Delete files. One that is gone already is no error."""
-
     def remove(self) -> None:
         """Remove the folder if it is empty."""
 
-    def lock(self) -> Callable[[], None]:
-        """Become the folder's one writer, or raise. Returns the call that ends this."""
+
+def writable(store: Readable) -> Writable:
+    if not isinstance(store, Writable):
+        raise _read_only(store)
+    return store
+
+
+def committable(store: Readable) -> Committable:
+    if not isinstance(store, Committable):
+        raise _read_only(store)
+    return store
+
+
+def _read_only(store: Readable) -> StorageError:
+    return StorageError(f"{store.location} is served read-only. Save, copy or prune where its files are.")
+
+
+Store = Committable

@@ -12,7 +12,7 @@ from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Last, Policy
 from tensorkeep.run.stored import Advance
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
+from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Store
 
 # How long a run's first save waits to hear what the mirror has, in seconds.

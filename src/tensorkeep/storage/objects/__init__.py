@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.errors import require_extra
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable
 
 # Each scheme, and the one that it is another spelling of.
 SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "azure": "az"}
 
 
-def connect(scheme: str, address: str, options: Mapping[str, Any]) -> Store:
+def connect(scheme: str, address: str, options: Mapping[str, Any]) -> Committable:
     """The store at `scheme://address`, taken literally as the providers' own tools do. Sends nothing."""
     name, *folders = address.split("/")
     # This message quotes no part of the address, since it may hold a secret.

@@ -14,7 +14,7 @@ from tensorkeep.format.manifest import draft_name
 from tensorkeep.storage.objects import upload
 from tensorkeep.storage.objects.bucket import Bucket
 from tensorkeep.storage.objects.failures import diagnose
-from tensorkeep.storage.store import Listing, Store
+from tensorkeep.storage.store import Listing, Readable
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, UpdateVersion
@@ -97,7 +97,7 @@ class ObjectStore:
     def put(self, name: str, data: bytes) -> None:
         upload.put(self.bucket, self._key(name), data)
 
-    def share(self, name: str, source: Store, source_name: str) -> bool:
+    def share(self, name: str, source: Readable, source_name: str) -> bool:
         # Azure answers before its copy is done.
         if not isinstance(source, ObjectStore) or self.bucket.scheme == "az":
             return False
@@ -113,10 +113,7 @@ class ObjectStore:
             return False
         return True
 
-    def adopt(self, name: str) -> None:
-        """An object that can be seen is durable."""
-
-    def sync(self) -> None:
+    def sync(self, name: str | None = None) -> None:
         """An object is durable, and listed, once its upload is answered."""
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
