@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep as tk
-from tensorkeep.data.layout import Layout
+from tensorkeep.data.settings import LoaderSettings
 
 
 def ranks_of(size, count, batch_size, saved, drop_last=False):
@@ -64,7 +64,7 @@ def test_ranks_that_each_shuffle_on_their_own_do_not_all_get_the_first_ranks_ord
     first, second = loader(0), loader(1)
     samples(first, 4)
     saved = first.state_dict()
-    saved["layout"] = vars(replace(Layout(**saved["layout"]), ranks=2, rank=1))
+    saved["layout"] = vars(replace(LoaderSettings(**saved["layout"]), ranks=2, rank=1))
 
     assert "without a DistributedSampler" in second.review(saved)
     second.load_state_dict(saved)

@@ -8,24 +8,26 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import BaseContext
-from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tensorkeep.compat import loaders
+from tensorkeep.runtime import forks, threads
+
 _SIGNALS = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGUSR1)
 _PARENT_CHECK_SECONDS = 0.25
+# Workers end with their server, so it must hold the signals too. The program's own would pass that on to all.
+_fork_server = forks.PerProcess(forkserver.ForkServer)
 
 
 @contextmanager
 def starting_workers(context: BaseContext | None) -> Iterator[None]:
-    """Surrounds the start of workers that will call `settle_worker`, and holds their signals till then."""
+    """Surrounds the start of workers that will call `protect_worker`, and holds their signals till then."""
     if not _SIGNALS:
         yield
         return
@@ -37,43 +39,22 @@ def starting_workers(context: BaseContext | None) -> Iterator[None]:
             # Starting the tracker unblocks SIGTERM, so it must not start along with a worker.
             resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        with _own_fork_server() if method == "forkserver" else nullcontext():
+        with loaders.using_fork_server(_fork_server.get()) if method == "forkserver" else nullcontext():
             yield
     finally:
         for worker in set(multiprocessing.active_children()) - others:
-            # At exit, multiprocessing goes straight to this object and then waits without limit.
-            handle = worker._popen  # type: ignore[attr-defined]
-            handle.terminate = partial(_kill, weakref.proxy(handle))
+            loaders.kill_on_terminate(worker)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager
-def _own_fork_server() -> Iterator[None]:
-    """Workers end with their server, so it must hold the signals too. The program's own would pass that on to all."""
-    module: Any = forkserver
-    server, connect = _fork_server(os.getpid()), module.connect_to_new_process
-    server.set_forkserver_preload(module._forkserver._preload_modules)
-    module.connect_to_new_process = server.connect_to_new_process
-    try:
-        yield
-    finally:
-        module.connect_to_new_process = connect
-
-
-@cache
-def _fork_server(process: int) -> forkserver.ForkServer:
-    """One for each process: a forked child cannot look after its parent's."""
-    return forkserver.ForkServer()
-
-
-@contextmanager
-def lasting_workers(loader: object) -> Iterator[None]:
-    """Settle the workers that `loader` itself starts within the block, if it is a `DataLoader`."""
+def protecting_workers(loader: object) -> Iterator[None]:
+    """Protect the workers that `loader` itself starts within the block, if it is a `DataLoader`."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         yield
         return
     own = loader.worker_init_fn
-    loader.worker_init_fn = partial(settle_worker, own)
+    loader.worker_init_fn = partial(protect_worker, own)
     try:
         with starting_workers(loader.multiprocessing_context):
             yield
@@ -81,15 +62,7 @@ def lasting_workers(loader: object) -> Iterator[None]:
         loader.worker_init_fn = own
 
 
-def _kill(handle: Any) -> None:
-    # torch's SIGCHLD handler raises if it finds a killed worker before `wait` has collected it.
-    with suppress(RuntimeError):
-        handle.kill()
-        handle.wait()
-    handle.wait()
-
-
-def settle_worker(then: Callable[[int], None] | None, worker: int) -> None:
+def protect_worker(then: Callable[[int], None] | None, worker: int) -> None:
     """A `worker_init_fn`, given the one to run after it."""
     if _SIGNALS:
         signal.set_wakeup_fd(-1)
@@ -98,7 +71,7 @@ def settle_worker(then: Callable[[int], None] | None, worker: int) -> None:
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+        threads.thread("parent-watch", partial(_follow_parent, os.getppid()), daemon=True).start()
     if then is not None:
         then(worker)
 

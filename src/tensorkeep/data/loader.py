@@ -2,19 +2,20 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from tensorkeep.data.belongings import has_state, load_own_state, own_state
-from tensorkeep.data.indexed import Indexed
-from tensorkeep.data.layout import Layout
-from tensorkeep.data.order import Order
+from tensorkeep.compat import loaders
+from tensorkeep.data.attributes import has_state, load_own_state, own_state
+from tensorkeep.data.iterable_style import IterableStyle
+from tensorkeep.data.map_style import MapStyle
+from tensorkeep.data.order import IndexOrder
 from tensorkeep.data.replay import MOST_NOTES, opening_on
-from tensorkeep.data.source import Source
-from tensorkeep.data.streamed import Streamed
+from tensorkeep.data.settings import LoaderSettings
+from tensorkeep.data.style import DatasetStyle, OpenPass
 from tensorkeep.devices.generators import GeneratorSet, global_generators
 from tensorkeep.errors import MismatchError, UnsupportedError
 
@@ -22,23 +23,43 @@ Batch = TypeVar("Batch")
 
 
 def resumable(loader: Iterable[Batch]) -> "Resumable[Batch]":
-    """The loader, with a position that a checkpoint can hold.
+    """Give a data loader a position that a checkpoint can hold.
 
-    The result yields what `loader` would, and hands on its attributes. Put it in the state; after a
-    restore, the next loop over it goes on with the first batch that had not been consumed.
+    Put the result in the state. After a restore, the next loop over it goes on with the first batch that had not
+    been consumed.
+
+    Args:
+        loader: A `DataLoader`, or another iterable that can start again. An iterator needs `state_dict` and
+            `load_state_dict`. The result of an earlier call is returned as it is.
+
+    Returns:
+        A loader that yields what `loader` would, and hands on its attributes. Its `epoch` is the number of passes
+        that ran to their end.
+
+    Raises:
+        UnsupportedError: `loader` is not iterable, or is an iterator with no state of its own.
+
+    Example:
+        >>> loader = tk.resumable(DataLoader(dataset, batch_size=32, shuffle=True))
+        >>> with tk.Checkpointer("run", {"model": model, "data": loader}) as ckpt:
+        ...     ckpt.restore()
+        ...     for epoch in range(loader.epoch, 10):
+        ...         for batch in loader:
+        ...             train_step(batch)
+        ...             ckpt.save()
     """
     if isinstance(loader, Resumable):
         return loader
     if isinstance(loader, DataLoader) and _iterates_as_torch_does(loader):
         if isinstance(loader.dataset, IterableDataset):
-            return Resumable(loader, Streamed(loader, opaque=False))
-        return Resumable(loader, Indexed(loader, Order.of(loader)))
+            return Resumable(loader, IterableStyle(loader, opaque=False))
+        return Resumable(loader, MapStyle(loader, IndexOrder.of(loader)))
     if not isinstance(loader, Iterable) or (isinstance(loader, Iterator) and not has_state(loader)):
         raise UnsupportedError(
             f"resumable needs a DataLoader or another iterable that can start again, not an object of type "
-            f"{type(loader).__name__}. Pass the loader itself, and iterate over the result."
+            f"{type(loader).__name__}. OpenPass the loader itself, and iterate over the result."
         )
-    return Resumable(loader, Streamed(loader, opaque=True))
+    return Resumable(loader, IterableStyle(loader, opaque=True))
 
 
 def _iterates_as_torch_does(loader: DataLoader[Any]) -> bool:
@@ -48,30 +69,57 @@ def _iterates_as_torch_does(loader: DataLoader[Any]) -> bool:
     # torchdata's own state leaves out the generators of its workers, so it is not used.
     if kind.__iter__.__module__ == "torchdata.stateful_dataloader.stateful_dataloader":
         return True
-    inherited = kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
-    return inherited and not has_state(loader)
+    return loaders.has_torchs_iterator(kind) and not has_state(loader)
+
+
+@dataclass
+class _Cursor:
+    """Where a `Resumable` is. It shares this with its iterators, on the iterating thread."""
+
+    epoch: int = 0
+    # The pass that is under way, and a restored one from which no batch has been taken yet.
+    position: Callable[[], dict[str, Any]] | None = None
+    restored: dict[str, Any] | None = None
+    restores: int = 0
+    dataset_started: bool = False
 
 
 class Resumable(Generic[Batch]):
-    """A loader with a position. `epoch` is the number of passes that ran to their end."""
+    """A loader with a position, as `tk.resumable` returns it.
 
-    def __init__(self, loader: Iterable[Batch], source: Source) -> None:
+    Other attributes, such as `sampler` and `dataset`, are read from and set on the wrapped loader. Iterate, save and
+    restore on one thread.
+
+    Example:
+        >>> loader = tk.resumable(DataLoader(range(4)))
+        >>> first = next(iter(loader))
+        >>> other = tk.resumable(DataLoader(range(4)))
+        >>> other.load_state_dict(loader.state_dict())
+        >>> [int(batch) for batch in other], other.epoch
+        ([1, 2, 3], 1)
+    """
+
+    def __init__(self, loader: Iterable[Batch], style: DatasetStyle) -> None:
         self._loader = loader
-        self._source = source
-        self.epoch = 0
-        # The pass that is under way, and a restored one from which no batch has been taken yet.
-        self._position: Callable[[], dict[str, Any]] | None = None
-        self._restored: dict[str, Any] | None = None
-        self._restores = 0
-        self._dataset_started = False
-        self._iterator: weakref.ref[_Batches[Batch]] | None = None
+        self._style = style
+        self._cursor = _Cursor()
+        self._iterator: weakref.ref[_ResumableIterator[Batch]] | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The number of passes that ran to their end."""
+        return self._cursor.epoch
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        self._cursor.epoch = value
 
     def __iter__(self) -> Iterator[Batch]:
         # Persistent workers serve one pass at a time, so torch has one iterator for them, too.
         persistent = getattr(self._loader, "persistent_workers", False)
         iterator = self._iterator() if persistent and self._iterator else None
         if iterator is None:
-            iterator = _Batches(self)
+            iterator = _ResumableIterator(self._loader, self._style, self._cursor)
             self._iterator = weakref.ref(iterator)
         iterator.open()
         return iterator
@@ -94,35 +142,42 @@ class Resumable(Generic[Batch]):
         return f"resumable({self._loader!r})"
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was consumed. Draws from no generator."""
-        source = self._source
-        position = self._restored or (self._position() if self._position else None)
-        roster = None if position else source.crews.roster
-        dataset = source.dataset_in_use()
+        """Return the position after the last batch that was consumed. This draws from no generator."""
+        style, cursor = self._style, self._cursor
+        position = cursor.restored or (cursor.position() if cursor.position else None)
+        pool_state = None if position else style.pools.state
+        dataset = style.local_dataset()
         state = None
-        if self._dataset_started and has_state(dataset) and not (position and position.get("bookmark")):
+        if cursor.dataset_started and has_state(dataset) and not (position and position.get("bookmark")):
             with GeneratorSet(global_generators()).preserved():
                 state = own_state(dataset)
         return {
             "epoch": self.epoch,
-            "layout": asdict(source.layout()),
-            "generators": GeneratorSet(source.generators()).read(),
-            "attributes": None if position else source.attributes.snapshot(),
+            "layout": asdict(style.settings()),
+            "generators": GeneratorSet(style.generators()).read(),
+            "attributes": None if position else style.attributes.snapshot(),
             "dataset": state,
-            "workers": roster.state() if roster else None,
+            "workers": pool_state.as_dict() if pool_state else None,
             "position": position,
         }
 
     def review(self, saved: Mapping[str, Any]) -> str | None:
-        """Why a run restored from `saved` cannot continue bit for bit, or None. Changes nothing.
+        """Tell why a run restored from `saved` cannot continue bit for bit. This changes nothing.
 
-        Raises `MismatchError` if `saved` is of no use to this loader.
+        Args:
+            saved: What `state_dict` returned.
+
+        Returns:
+            The reasons, or `None` if the run continues exactly.
+
+        Raises:
+            MismatchError: `saved` is no position, or is one for another style or length of dataset.
         """
-        was, now = _layout_in(saved), self._source.layout()
+        was, now = _settings_in(saved), self._style.settings()
         now.check(was)
         reasons = now.differences(was)
         if position := saved["position"]:
-            reasons += self._source.doubts(position, was)
+            reasons += self._style.inexact_reasons(position, was)
             if position["draws"] and position["draws"]["forgot"]:
                 reasons.append(
                     f"the data and the training drew from one generator in turns, over {MOST_NOTES} times in "
@@ -132,27 +187,33 @@ class Resumable(Generic[Batch]):
         return "; ".join(reasons) or None
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go back to a saved position. A loop that is under way goes on from there, too."""
-        source = self._source
-        was, now = _layout_in(saved), source.layout()
+        """Go back to a saved position. A loop that is under way goes on from there, too.
+
+        Args:
+            saved: What `state_dict` returned. The batch size and the numbers of ranks and workers may have changed.
+
+        Raises:
+            MismatchError: `saved` is no position, or is one for another style or length of dataset.
+        """
+        style, cursor = self._style, self._cursor
+        was, now = _settings_in(saved), style.settings()
         now.check(was)
         resized = now.resized_from(was)
         if resized:
             saved = self._share_of(saved, first=now.rank == was.rank)
-        position = saved["position"] and source.adapt(saved["position"], was)
-        load_own_state(source.dataset_in_use(), saved["dataset"])
-        source.attributes.restore((position or saved)["attributes"])
-        GeneratorSet(source.generators()).write(saved["generators"])
+        position = saved["position"] and style.adapt(saved["position"], was)
+        load_own_state(style.local_dataset(), saved["dataset"])
+        style.attributes.restore((position or saved)["attributes"])
+        GeneratorSet(style.generators()).write(saved["generators"])
         same_workers = not resized and (now.workers, now.persistent) == (was.workers, was.persistent)
-        source.crews.restore(saved["workers"] if same_workers else None)
-        self.epoch = saved["epoch"]
-        self._position, self._restored = None, position
-        self._dataset_started = saved["dataset"] is not None
-        self._restores += 1
+        style.pools.restore(saved["workers"] if same_workers else None)
+        cursor.epoch, cursor.position, cursor.restored = saved["epoch"], None, position
+        cursor.dataset_started = saved["dataset"] is not None
+        cursor.restores += 1
 
     def _share_of(self, saved: Mapping[str, Any], *, first: bool) -> dict[str, Any]:
         """What this rank takes of the first rank's state. What made ranks differ has to stay theirs."""
-        shared = self._source.shares_order()
+        shared = self._style.shares_order()
         share: dict[str, Any] = {**saved, "dataset": None}
         position = share["position"] = saved["position"] and dict(saved["position"])
         if not first:
@@ -161,53 +222,53 @@ class Resumable(Generic[Batch]):
             }
         if not shared:
             holder = position or share
-            holder["attributes"] = self._source.attributes.with_epochs_of(holder["attributes"])
+            holder["attributes"] = self._style.attributes.with_epochs_of(holder["attributes"])
             if position and position["draws"] and not first:
-                own = GeneratorSet(global_generators() | self._source.generators())
+                own = GeneratorSet(global_generators() | self._style.generators())
                 position["draws"] = opening_on(own.read(), calls=position["draws"]["calls"])
         return share
 
 
-class _Batches(Generic[Batch]):
-    """One loop over a `Resumable`. The loader's position is that of the loop that moved last."""
+@dataclass(eq=False, repr=False)
+class _ResumableIterator(Iterator[Batch]):
+    """One loop over a `Resumable`, on the iterating thread. The cursor follows the loop that moved last."""
 
-    def __init__(self, owner: Resumable[Batch]) -> None:
-        self._owner = owner
+    _loader: Any
+    _style: DatasetStyle
+    _cursor: _Cursor
+    _pass: OpenPass | None = None
+    _restores: int = 0
 
     def open(self) -> None:
-        owner = self._owner
-        self._batches: Iterator[Batch] | None = None
-        source = owner._source
-        self._batches, self._position = source.resume(owner._restored) if owner._restored else source.begin()
-        self._restores = owner._restores
-        owner._position = self._position
-
-    def __iter__(self) -> "_Batches[Batch]":
-        return self
+        cursor = self._cursor
+        # The workers of the last pass end before new ones start.
+        self._pass = None
+        self._pass = self._style.resume(cursor.restored) if cursor.restored else self._style.begin()
+        self._restores, cursor.position = cursor.restores, self._pass.position
 
     def __len__(self) -> int:
-        return len(self._owner)
+        return len(self._loader)
 
     def __next__(self) -> Batch:
-        owner = self._owner
-        if self._batches is not None and self._restores != owner._restores:
+        cursor = self._cursor
+        if self._pass is not None and self._restores != cursor.restores:
             self.open()
-        if self._batches is None:
+        if self._pass is None:
             raise StopIteration
-        if owner._restored or owner._position is not self._position or not owner._dataset_started:
-            owner._restored, owner._position, owner._dataset_started = None, self._position, True
+        batches: Iterator[Batch] = self._pass.batches
+        cursor.restored, cursor.position, cursor.dataset_started = None, self._pass.position, True
         try:
-            if not torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
-                return next(self._batches)
+            if not loaders.is_profiling():
+                return next(batches)
             with torch.profiler.record_function("enumerate(DataLoader)#Resumable.__next__"):
-                return next(self._batches)
+                return next(batches)
         except StopIteration:
-            self._batches = owner._position = None
-            owner.epoch += 1
+            self._pass = cursor.position = None
+            cursor.epoch += 1
             raise
 
 
-def _layout_in(saved: Mapping[str, Any]) -> Layout:
+def _settings_in(saved: Mapping[str, Any]) -> LoaderSettings:
     if not isinstance(saved, Mapping) or "layout" not in saved:
         raise MismatchError("what is stored is not the position of a resumable loader")
-    return Layout(**saved["layout"])
+    return LoaderSettings(**saved["layout"])

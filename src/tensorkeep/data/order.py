@@ -20,7 +20,7 @@ _UNSPLIT = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRando
 
 
 @dataclass(frozen=True)
-class Order:
+class IndexOrder:
     """A loader's source of indices."""
 
     source: Iterable[Any]
@@ -28,7 +28,7 @@ class Order:
     batched: bool
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> "Order":
+    def of(cls, loader: DataLoader[Any]) -> "IndexOrder":
         if loader.batch_sampler is None:
             return cls(loader.sampler, batched=False)
         return cls(loader.batch_sampler, batched=True)

@@ -12,18 +12,21 @@ MOST_NOTES = 512
 _OPENING_CALLS = 2
 
 
-class Recorded:
+class ReplayableIterator(Iterator[Any]):
     """An iterator, and the notes from which it can be made again.
 
     Calls are numbered: 0 is `iter()`, 1 the first `next()`. A note is the state in which a call
     found a generator that it drew from. None is needed while the iterator finds the generator as it
     left it, so notes pile up only where the training draws from the same one in between.
+
+    It is empty until `begin` or `replay`. Only the iterating thread uses it.
     """
 
     def __init__(self, start: Callable[[], Iterator[Any]], generators: GeneratorSet, *, draws_late: bool) -> None:
         self._start = start
         self._generators = generators
         self._draws_late = draws_late
+        self._items: Iterator[Any] = iter(())
         self._calls = 0
         self._opening: list[tuple[int, str, Any]] = []
         self._later: deque[tuple[int, str, Any]] = deque(maxlen=MOST_NOTES)
@@ -59,9 +62,6 @@ class Recorded:
 
     def state(self) -> dict[str, Any]:
         return {"calls": self._calls, "notes": [*self._opening, *self._later], "forgot": self._forgot}
-
-    def __iter__(self) -> "Recorded":
-        return self
 
     def __next__(self) -> Any:
         if self._draws_late or self._calls < _OPENING_CALLS:

@@ -1,8 +1,10 @@
+import gc
 from itertools import chain
 
 import accelerate
 import pytest
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader
 
 import tensorkeep as tk
@@ -204,3 +206,16 @@ def test_a_prepared_loader_is_an_entry_of_a_checkpointer(root, wrap):
     script = Script(seed=1)
     checkpointer(script).restore(2)
     assert_same(script.train(7).values(), whole.values())
+
+
+def test_accelerates_classes_are_as_it_made_them_once_the_prepared_loaders_are_gone():
+    gc.collect()
+    before = dict(vars(DataLoaderShard))
+    assert not hasattr(DataLoaderShard.__iter__, "__wrapped__")
+    script = Script().train(1)
+    assert [name for name, value in vars(DataLoaderShard).items() if value is not before.get(name)] == ["__iter__"]
+    # A stored position names the class of what `resumable` wraps.
+    assert tk.resumable(script.loader).state_dict()["layout"]["kind"] == "a DataLoaderShard"
+    del script
+    gc.collect()
+    assert dict(vars(DataLoaderShard)) == before

@@ -12,7 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW
 
 import tensorkeep as tk
-from tensorkeep.integrations.accelerate import _roll_call
+from tensorkeep.integrations.accelerate import _participants
 from tests.integrations.accelerate.script import SKIPS, Script, save_each_step
 from tests.launch import launch, outcome
 from tests.training import assert_same, frozen, make_state
@@ -60,7 +60,10 @@ def saves_on_the_main_process_alone(folder):
         if script.accelerator.is_main_process:
             script.accelerator.save_state(folder / "alone", blocking=False)
 
-    with mock.patch.object(_roll_call, "_PATIENCE", 0.2), warnings.catch_warnings(record=True, action="always") as told:
+    with (
+        mock.patch.object(_participants, "_FIRST_WAIT", 0.2),
+        warnings.catch_warnings(record=True, action="always") as told,
+    ):
         first = Script(length=40).train(2, save)
         first.accelerator.load_state(folder / "alone")
         second = Script(seed=1, length=40)
@@ -70,7 +73,7 @@ def saves_on_the_main_process_alone(folder):
     first.train(5)
     # A save by all ranks is told from those, and has each rank's generators.
     first.accelerator.wait_for_everyone()
-    with mock.patch.object(_roll_call, "_GLANCE", 60):
+    with mock.patch.object(_participants, "_LATER_WAIT", 60):
         first.accelerator.save_state(folder / "alone")
     wanted = first.train(7).values()
     second.accelerator.load_state(folder / "alone")

@@ -12,13 +12,14 @@ from torch import nn
 
 from tensorkeep.api import listing
 from tensorkeep.api.checkpoint import Checkpoint
+from tensorkeep.compat.accelerate import registered
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.accelerate import _loaders
 from tensorkeep.integrations.accelerate._hooks import as_left_by_hooks
-from tensorkeep.integrations.accelerate._position import Backwards, Position
+from tensorkeep.integrations.accelerate._participants import Participants, find_participants
+from tensorkeep.integrations.accelerate._position import BackwardCount, Position
 from tensorkeep.integrations.accelerate._project import Project, is_accelerates, is_ours, supersede
-from tensorkeep.integrations.accelerate._roll_call import Turnout, roll_call
 from tensorkeep.runtime import log
 from tensorkeep.state import wrappers
 
@@ -35,27 +36,62 @@ class _OtherObjects(MismatchError, RuntimeError):
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Takes the arguments of `accelerate.Accelerator`, and differs only in its checkpoints."""
+    """An `accelerate.Accelerator` whose `save_state` and `load_state` write and read tensorkeep checkpoints.
+
+    Call it from the training thread. It differs from Accelerate's only in its checkpoints.
+
+    Args:
+        *args: As for `accelerate.Accelerator`, of whichever version is installed.
+        **kwargs: Likewise, such as `mixed_precision`, `gradient_accumulation_steps` and `project_config`.
+
+    Example:
+        >>> accelerator = Accelerator()
+        >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        >>> accelerator.save_state("checkpoint", blocking=False)
+        >>> accelerator.load_state("checkpoint")
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._saves, self._own_saves = Saves(rng=True), Saves(rng=True, group="self")
-        self._backwards = Backwards()
+        self._backwards = BackwardCount()
         super().__init__(*args, **kwargs)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        """Prepare a loader as Accelerate does, and give it a position that `save_state` stores.
+
+        Args:
+            *args: Accelerate's `data_loader`, `device_placement` and `slice_fn_for_dispatch`.
+            **kwargs: The same, by name.
+
+        Returns:
+            The prepared loader.
+        """
         loader = super().prepare_data_loader(*args, **kwargs)
         if self.distributed_type not in _LEFT_TO_ACCELERATE:
-            _loaders.follow(loader, self._backwards)
+            _loaders.add_position(loader, self._backwards)
         return loader
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
+        """Run Accelerate's backward pass, and note that the loops under way are training, not evaluating.
+
+        Args:
+            loss: The tensor to differentiate.
+            **kwargs: Passed to `loss.backward`.
+        """
         self._backwards.count += 1
         for position in self._positions():
             position.note_backward()
         super().backward(loss, **kwargs)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
-        """Add objects with `state_dict` and `load_state_dict` to what is saved and loaded."""
+        """Add objects to what is saved and loaded.
+
+        Args:
+            *objects: Each has `state_dict` and `load_state_dict`. A run that loads registers them in the same order.
+
+        Raises:
+            ValueError: An object lacks one of the two methods. None is registered then.
+        """
         unfit = [
             f"\n\t- Item at index {index}, `{get_pretty_name(item)}`"
             for index, item in enumerate(objects)
@@ -73,9 +109,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         blocking: bool = True,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        """Save everything that was prepared or registered, and return the folder. Nothing is ever pickled.
+        """Save everything that was prepared or registered, and each rank's generators.
 
-        With `blocking=False` it returns once the snapshot is taken.
+        Args:
+            output_dir: The folder. With `automatic_checkpoint_naming`, the project's next one is used instead.
+            safe_serialization: Nothing is pickled, whatever its value, unless Accelerate's own code saves: under
+                DeepSpeed, Megatron-LM and XLA, and with `save_on_each_node` on several nodes.
+            blocking: If false, return once the snapshot is taken. The next `save_state`, `load_state` or
+                `end_training` waits for the save, and raises its failure.
+            **save_model_func_kwargs: Used only where Accelerate's own code saves.
+
+        Returns:
+            The checkpoint's folder.
+
+        Raises:
+            TypeError: There is neither `output_dir` nor automatic naming.
+            ValueError: Automatic naming has no `project_dir`, or its next number is taken.
+            UnsupportedError: Something in the state cannot be stored without pickle.
+            CheckpointError: This save failed, or the one before it.
+
+        Example:
+            >>> folder = accelerator.save_state("checkpoint", blocking=False)
         """
         if self._is_left_to_accelerate():
             return Path(super().save_state(output_dir, safe_serialization, **save_model_func_kwargs))
@@ -110,7 +164,24 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         load_kwargs: dict[str, Any] | None = None,
         **load_model_func_kwargs: Any,
     ) -> None:
-        """Load a folder, ours or Accelerate's. With none: the project's newest good one."""
+        """Load a checkpoint of tensorkeep's or of Accelerate's. Call it on every rank, after `prepare`.
+
+        Args:
+            input_dir: The folder. With `None` and automatic naming, the project's newest good checkpoint.
+            load_kwargs: Passed to `torch.load`, for Accelerate's own folders only.
+            **load_model_func_kwargs: `strict`, as for `load_state_dict`, and `map_location`, which is `"cpu"` or
+                `"on_device"`. tensorkeep's checkpoints are read straight into the live tensors either way.
+
+        Raises:
+            NotFoundError: The folder does not exist, or the project has no checkpoint.
+            MismatchError: The checkpoint does not fit what was prepared and registered.
+            CorruptError: The checkpoint is damaged, or all of the project's are.
+            TypeError: A keyword or the value of `map_location` is unknown.
+            ValueError: There is neither `input_dir` nor automatic naming.
+
+        Example:
+            >>> accelerator.load_state("checkpoint", strict=False)
+        """
         if load_model_func_kwargs.get("map_location") not in (None, "cpu", "on_device"):
             raise TypeError(
                 "Unsupported optimizer map location passed, please choose one of `None`, `'cpu'`, or `'on_device'`"
@@ -133,7 +204,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._count_on_from(folder)
 
     def end_training(self) -> None:
-        """Finish the save in flight, and raise if it failed. Then as in Accelerate."""
+        """Finish the save in flight, and then end the run as Accelerate does.
+
+        Raises:
+            CheckpointError: That save failed.
+        """
         try:
             self._saves.close()
             self._own_saves.close()
@@ -146,12 +221,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _save_to(self, folder: Path, blocking: bool) -> None:
         is_sharded = self.distributed_type == DistributedType.FSDP or self.parallelism_config is not None
-        needs_all = is_sharded or any(map(wrappers.is_partitioned, self._optimizers))
-        turnout = Turnout.ALL if needs_all else roll_call(self._backwards.count)
+        needs_all = is_sharded or any(map(wrappers.is_partitioned, registered(self).optimizers))
+        participants = Participants.ALL if needs_all else find_participants(self._backwards.count)
         state, saves = self._state_to_save(folder), self._saves
-        if turnout is Turnout.MISSED:
+        if participants is Participants.MISSED:
             return
-        if turnout is Turnout.ALONE:
+        if participants is Participants.ALONE:
             # Every rank will be given these positions, and must work out its own share.
             state["loaders"], saves = [saved and saved | {"cut": None} for saved in state["loaders"]], self._own_saves
         saves.to_folder(state, folder, blocking=blocking, among_others=True, then=partial(supersede, folder.absolute()))
@@ -169,36 +244,38 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return Project(Path(self.project_dir, "checkpoints").expanduser())
 
     def _positions(self) -> list[Position]:
-        return [position for loader in self._dataloaders if (position := _loaders.position_of(loader))]
+        return [position for loader in registered(self).loaders if (position := _loaders.position_of(loader))]
 
     def _entries(self, models: Iterable[Any]) -> dict[str, Any]:
         """Named as Accelerate names its files: `model`, `model_1` and so on."""
         # A model that was prepared twice may be there with and without its wrapper.
         distinct = {id(wrappers.unwrap(model)): model for model in models}
+        held = registered(self)
         kinds = {
             "model": distinct.values(),
-            "optimizer": self._optimizers,
-            "scheduler": self._schedulers,
+            "optimizer": held.optimizers,
+            "scheduler": held.schedulers,
             "scaler": [self.scaler] if self.scaler else [],
-            "object": self._custom_objects,
+            "object": held.objects,
         }
         return {f"{kind}_{n}" if n else kind: item for kind, items in kinds.items() for n, item in enumerate(items)}
 
     def _hooked_models(self) -> list[nn.Module]:
         """Accelerate keeps sharded models from the hooks."""
-        return [] if self.distributed_type == DistributedType.FSDP else list(self._models)
+        return [] if self.distributed_type == DistributedType.FSDP else list(registered(self).models)
 
     def _state_to_save(self, folder: Path) -> dict[str, Any]:
-        models: list[Any] = self._models
-        if hooks := list(self._save_model_state_pre_hook.values()):
+        held = registered(self)
+        models = held.models
+        if held.save_hooks:
             folder.mkdir(parents=True, exist_ok=True)
             offered = [(model, model.state_dict()) for model in self._hooked_models()]
             weights = [values for _, values in offered]
-            for hook in hooks:
-                hook(self._models, weights, str(folder))
+            for hook in held.save_hooks:
+                hook(held.models, weights, str(folder))
             models = as_left_by_hooks(offered, weights) if offered else models
-        loaders = [loader.state_dict() if _loaders.position_of(loader) else None for loader in self._dataloaders]
-        counts = {"step": self.step, "objects": len(self._custom_objects)}
+        loaders = [loader.state_dict() if _loaders.position_of(loader) else None for loader in held.loaders]
+        counts = {"step": self.step, "objects": len(held.objects)}
         return self._entries(models) | {"accelerator": counts, "loaders": loaders}
 
     def _load_newest(self, load_kwargs: dict[str, Any] | None, options: dict[str, Any]) -> Path:
@@ -229,9 +306,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._check_objects(checkpoint)
         models = self._hooked_models()
         is_offered = bool(models)
-        for hook in list(self._load_model_state_pre_hook.values()):
+        for hook in registered(self).load_hooks:
             hook(models, str(folder) if is_ours(folder) else checkpoint.path)
-        state = self._entries(models if is_offered else self._models)
+        state = self._entries(models if is_offered else registered(self).models)
         state.update(accelerator={"step": 0}, loaders=[])
         try:
             self._saves.restore(state, checkpoint.path, strict=options.get("strict", True))
@@ -239,17 +316,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise MismatchError(f"{error}\nload_state() has strict; skip and rename are for tk.restore().") from None
         self.step = state["accelerator"]["step"]
         # A loader that was prepared after the save has no position there, and stays as it is.
-        for loader, saved in zip(self._dataloaders, state["loaders"], strict=False):
+        for loader, saved in zip(registered(self).loaders, state["loaders"], strict=False):
             if saved and _loaders.position_of(loader):
                 loader.load_state_dict(saved)
 
     def _check_objects(self, checkpoint: Checkpoint) -> None:
         if "accelerator/objects" not in checkpoint:
             raise MismatchError(f"{checkpoint.path} was not written by save_state(). Read it with tk.restore().")
-        if (stored := checkpoint["accelerator/objects"]) != len(self._custom_objects):
+        stored, count = checkpoint["accelerator/objects"], len(registered(self).objects)
+        if stored != count:
             raise _OtherObjects(
                 f"{checkpoint.path} has {stored} registered objects, and this Accelerator has "
-                f"{len(self._custom_objects)}. Pass the same objects to register_for_checkpointing() as the saved run."
+                f"{count}. Pass the same objects to register_for_checkpointing() as the saved run."
             )
 
     def _count_on_from(self, folder: Path) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from tensorkeep.data.belongings import find_generators
+from tensorkeep.data.generator_search import find_generators
 from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators
 
 # Their order follows from one generator, whatever the number of ranks.
@@ -39,15 +39,15 @@ def _source(loader: Any) -> Any:
     return loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
 
 
-def _cutter(loader: Any) -> Any:
+def _unsharded(loader: Any) -> Any:
     """What yields the batches of all ranks."""
     source = _source(loader)
     return source.batch_sampler if isinstance(source, BatchSamplerShard) else source
 
 
 def sampler_of(loader: Any) -> Any:
-    cutter = _cutter(loader)
-    return loader.sampler if cutter is None else getattr(cutter, "sampler", cutter)
+    unsharded = _unsharded(loader)
+    return loader.sampler if unsharded is None else getattr(unsharded, "sampler", unsharded)
 
 
 def generators_of(loader: Any) -> dict[str, Generator]:
@@ -85,7 +85,7 @@ def width(loader: Any) -> int:
 def retrace(loader: Any, position: Mapping[str, Any] | None) -> bytes | None:
     """All indices of the pass in which a `Resumable` had `position`. `None` if they cannot be known."""
     sampler = sampler_of(loader)
-    if type(_cutter(loader)) is not BatchSampler or not isinstance(sampler, _RETRACEABLE):
+    if type(_unsharded(loader)) is not BatchSampler or not isinstance(sampler, _RETRACEABLE):
         return None
     # A rank that is sent its batches has no position, and needs only the number of indices.
     opening = {name: state for _, name, state in reversed(position["draws"]["notes"] if position else [])}
@@ -106,9 +106,9 @@ def retrace(loader: Any, position: Mapping[str, Any] | None) -> bytes | None:
 
 def over(loader: Any, indices: bytes) -> DataLoader[Any]:
     """A `DataLoader` like the one underneath `loader`, which gives this rank its share of `indices`."""
-    source, cutter = _source(loader), _cutter(loader)
-    batches = BatchSampler(array("q", indices), cutter.batch_size, cutter.drop_last)
-    if source is not cutter:
+    source, unsharded = _source(loader), _unsharded(loader)
+    batches = BatchSampler(array("q", indices), unsharded.batch_size, unsharded.drop_last)
+    if source is not unsharded:
         batches = BatchSamplerShard(
             batches, source.num_processes, source.process_index, source.split_batches, source.even_batches
         )

@@ -13,6 +13,7 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import send_to_device
 
+from tensorkeep.compat.accelerate import drops_last
 from tensorkeep.data import Resumable
 from tensorkeep.devices.generators import GeneratorSet
 from tensorkeep.integrations.accelerate import _order
@@ -21,7 +22,7 @@ Iterate = Callable[[Any], Iterator[Any]]
 
 
 @dataclass
-class Progress:
+class PassProgress:
     """How far a pass has come, as it is stored."""
 
     iteration: int
@@ -43,9 +44,11 @@ class Progress:
 
 
 @dataclass
-class Pass:
+class PreparedPass:
+    """One pass over a prepared loader, which keeps `progress` up to date. Only the iterating thread uses it."""
+
     source: Resumable[Any]
-    progress: Progress
+    progress: PassProgress
     generators: GeneratorSet
     width: int
     is_resumed: bool = False
@@ -55,11 +58,11 @@ class Pass:
 
     def run(self, loader: Any, iterate: Iterate) -> Generator[Any, None, None]:
         progress = self.progress
-        settings = {"base_dataloader": _Feed(loader, self._start), "skip_batches": self.drop}
+        settings = {"base_dataloader": _LoaderProxy(loader, self._start), "skip_batches": self.drop}
         if self.is_resumed:
             # The ranks' generators were made equal when the pass began.
             settings["rng_types"] = None
-        if isinstance(loader, DataLoaderDispatcher) and not loader._drop_last and PartialState().num_processes > 1:
+        if isinstance(loader, DataLoaderDispatcher) and not drops_last(loader) and PartialState().num_processes > 1:
             settings["slice_fn"] = self._padder(loader)
         own = {name: vars(loader)[name] for name in settings if name in vars(loader)}
         vars(loader).update({name: settings[name] for name in own})
@@ -109,7 +112,7 @@ class Pass:
         return padding
 
 
-class _Feed:
+class _LoaderProxy:
     """Poses as a prepared loader's `DataLoader` until Accelerate asks it for an iterator."""
 
     def __init__(self, loader: Any, start: Callable[[Any, Any], Iterator[Any]]) -> None:

@@ -10,42 +10,45 @@ from accelerate import PartialState
 from accelerate.data_loader import SeedableRandomSampler, skip_first_batches
 from torch.utils.data import IterableDataset
 
+from tensorkeep.compat.accelerate import drops_last
 from tensorkeep.data import Resumable, resumable
 from tensorkeep.devices.generators import GeneratorSet, global_generators
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.accelerate import _order
-from tensorkeep.integrations.accelerate._passes import Iterate, Pass, Progress
+from tensorkeep.integrations.accelerate._passes import Iterate, PassProgress, PreparedPass
 from tensorkeep.runtime import log
 
 _INDEX_BYTES = 8
 
 
 @dataclass
-class Backwards:
-    """An accelerator's count of backward passes. It tells the loop that trains from one that evaluates."""
+class BackwardCount:
+    """The training thread's count of backward passes. It tells the loop that trains from one that evaluates."""
 
     count: int = 0
 
 
 class Position:
-    def __init__(self, loader: Any, backwards: Backwards) -> None:
-        self.loader = weakref.ref(loader)
+    """The passes of one prepared loader: those under way, and a loaded one. Only the training thread uses it."""
+
+    def __init__(self, loader: Any, backwards: BackwardCount) -> None:
+        self._loader = weakref.ref(loader)
         self._backwards = backwards
         self._main: Resumable[Any] = resumable(loader.base_dataloader)
         # The loops that are under way, innermost last, and the last one if it was left early.
-        self._open: list[Progress] = []
-        self._left: Progress | None = None
+        self._open: list[PassProgress] = []
+        self._left: PassProgress | None = None
         # A pass that was loaded, until the next loop shows whether the script goes on with it.
-        self._loaded: Pass | None = None
+        self._loaded: PreparedPass | None = None
         self._saved: Mapping[str, Any] = {}
         self._is_midway = False
         self._loads = 0
 
     def state_dict(self) -> dict[str, Any]:
-        loader: Any = self.loader()
+        loader: Any = self._loader()
         sampler = _order.sampler_of(loader)
         progress = self._loaded.progress if self._loaded else self._open[-1] if self._open else self._left
-        is_ahead = progress and progress.data and not (progress.is_spent or self._is_detour(progress))
+        is_ahead = progress and progress.data and not (progress.is_spent or self._has_own_loader(progress))
         # A loop that was left without training, in a script that trains, was an evaluation or a peek.
         if progress is self._left and progress and self._backwards.count and not progress.is_trained:
             kept = None
@@ -61,33 +64,33 @@ class Position:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        loader: Any = self.loader()
+        loader: Any = self._loader()
         self.forget()
         try:
-            doubts = self._main.review(saved["data"])
+            reasons = self._main.review(saved["data"])
         except MismatchError as error:
             # Accelerate's own checkpoints load whatever the data is, so this is no error.
             log.warn(f"A prepared loader starts afresh: {error}.")
             return
-        sampler, is_recut = _order.sampler_of(loader), saved["cut"] != _cut(loader)
+        sampler, is_rebatched = _order.sampler_of(loader), saved["cut"] != _cut(loader)
         if isinstance(sampler, SeedableRandomSampler) and saved["seed"] not in (None, sampler.initial_seed):
             # A `Resumable` takes what it finds at its start for configuration, and would put the old seed back.
             sampler.initial_seed = saved["seed"]
             self._main, self._is_midway = resumable(loader.base_dataloader), False
-        if not is_recut:
-            if doubts:
-                log.warn(f"A prepared loader cannot continue bit for bit: {doubts}.")
+        if not is_rebatched:
+            if reasons:
+                log.warn(f"A prepared loader cannot continue bit for bit: {reasons}.")
             self._main.load_state_dict(saved["data"])
             self._is_midway = saved["data"]["position"] is not None
         loader.iteration = saved["iteration"]
         if saved["pass"]:
-            progress = Progress(**saved["pass"])
-            if not self._is_detour(progress):
+            progress = PassProgress(**saved["pass"])
+            if not self._has_own_loader(progress):
                 progress.data = saved["data"]
-            self._loaded, self._saved = self._recut(progress) if is_recut else self._resume(progress), saved
+            self._loaded, self._saved = self._rebatch(progress) if is_rebatched else self._resume(progress), saved
             loader.iteration = progress.iteration + self._loaded.progress.is_spent
         # On other ranks than before, all get the same state, and only the sampler's is meant to be shared.
-        states = {n: state for n, state in saved["generators"].items() if n.startswith("sampler") or not is_recut}
+        states = {n: state for n, state in saved["generators"].items() if n.startswith("sampler") or not is_rebatched}
         GeneratorSet(_order.generators_of(loader)).write(states)
         self._loads += 1
 
@@ -100,7 +103,7 @@ class Position:
 
     def loop(self, view: Any, skip: int | None, iterate: Iterate) -> Iterator[Any]:
         """The batches of `view`, which is the loader, or what `skip_first_batches(loader, skip)` made of it."""
-        loader: Any = self.loader()
+        loader: Any = self._loader()
         while True:
             loads = self._loads
             with self._peeking(), closing(self._run(loader, view, self._choose(view.iteration, skip), iterate)) as run:
@@ -130,7 +133,7 @@ class Position:
                 shared.write(states)
             raise
 
-    def _run(self, loader: Any, view: Any, chosen: Pass, iterate: Iterate) -> Generator[Any, None, None]:
+    def _run(self, loader: Any, view: Any, chosen: PreparedPass, iterate: Iterate) -> Generator[Any, None, None]:
         progress, loads = chosen.progress, self._loads
         if progress.is_spent:
             loader.iteration = view.iteration = progress.iteration + 1
@@ -156,7 +159,7 @@ class Position:
         finally:
             self._open = [other for other in self._open if other is not progress]
 
-    def _choose(self, iteration: int, skip: int | None) -> Pass:
+    def _choose(self, iteration: int, skip: int | None) -> PreparedPass:
         """What the script asks for, by the epoch that it has set or the batches that it skips."""
         loaded, self._loaded = self._loaded, None
         if loaded:
@@ -169,11 +172,11 @@ class Position:
                 # After a change of ranks the script's count may be in the old batches or in the new.
                 if skip == progress.batches or progress.indices is not None or not loaded.is_resumed:
                     return self._enter(loaded)
-                samples = skip * _order.width(self.loader())
-                return self._enter(self._recut(replace(progress, batches=skip, samples=samples)))
+                samples = skip * _order.width(self._loader())
+                return self._enter(self._rebatch(replace(progress, batches=skip, samples=samples)))
         return self._enter(self._begin(iteration, skip or 0))
 
-    def _enter(self, chosen: Pass) -> Pass:
+    def _enter(self, chosen: PreparedPass) -> PreparedPass:
         if chosen.source is self._main and not chosen.progress.is_spent:
             if self._is_midway and not chosen.is_resumed:
                 # A restored `Resumable` begins a new pass only once the old one has been entered and left.
@@ -182,14 +185,14 @@ class Position:
             self._is_midway = False
         return chosen
 
-    def _begin(self, iteration: int, skip: int) -> Pass:
-        progress = Progress(iteration, batches=skip, samples=skip * _order.width(self.loader()))
+    def _begin(self, iteration: int, skip: int) -> PreparedPass:
+        progress = PassProgress(iteration, batches=skip, samples=skip * _order.width(self._loader()))
         if isinstance(self._main.dataset, IterableDataset):
             return replace(self._pass(progress), drop=skip)
         progress.skip = skip
         return self._pass(progress)
 
-    def _resume(self, progress: Progress) -> Pass:
+    def _resume(self, progress: PassProgress) -> PreparedPass:
         if not progress.is_begun and not progress.is_spent:
             # Saved right after a load that had dealt the pass anew.
             is_counted = progress.indices is None
@@ -199,11 +202,11 @@ class Position:
             resumed.source.load_state_dict(progress.data)
         return resumed
 
-    def _recut(self, progress: Progress) -> Pass:
+    def _rebatch(self, progress: PassProgress) -> PreparedPass:
         """The rest of a pass, after `progress.samples`, in batches for the ranks that there are now."""
-        loader: Any = self.loader()
+        loader: Any = self._loader()
         if progress.is_spent:
-            return self._pass(Progress(progress.iteration, progress.batches, is_spent=True))
+            return self._pass(PassProgress(progress.iteration, progress.batches, is_spent=True))
         loader.set_epoch(progress.iteration)
         indices = progress.indices
         if indices is None and progress.is_begun:
@@ -215,22 +218,22 @@ class Position:
             )
             return self._begin(progress.iteration, progress.samples // _order.width(loader))
         rest = indices[progress.samples * _INDEX_BYTES :]
-        recut = self._pass(Progress(progress.iteration, progress.batches, indices=rest))
-        recut.progress.is_spent = len(recut.source) < (_order.stride(loader) if loader._drop_last else 1)
-        return recut
+        rebatched = self._pass(PassProgress(progress.iteration, progress.batches, indices=rest))
+        rebatched.progress.is_spent = len(rebatched.source) < (_order.stride(loader) if drops_last(loader) else 1)
+        return rebatched
 
-    def _pass(self, progress: Progress) -> Pass:
-        loader: Any = self.loader()
+    def _pass(self, progress: PassProgress) -> PreparedPass:
+        loader: Any = self._loader()
         source = self._main
         if progress.indices is not None:
             source = resumable(_order.over(loader, progress.indices))
         elif progress.skip:
             source = resumable(skip_first_batches(loader, progress.skip * _order.stride(loader)).base_dataloader)
         generators = GeneratorSet(global_generators() | _order.generators_of(loader))
-        return Pass(source, progress, generators, _order.width(loader))
+        return PreparedPass(source, progress, generators, _order.width(loader))
 
     @staticmethod
-    def _is_detour(progress: Progress) -> bool:
+    def _has_own_loader(progress: PassProgress) -> bool:
         """Whether the pass has a `DataLoader` of its own."""
         return bool(progress.skip) or progress.indices is not None
 

@@ -38,6 +38,8 @@ def supersede(path: Path) -> None:
 
 @dataclass(frozen=True)
 class Project:
+    """The folder `<project_dir>/checkpoints`. `prune` runs on the thread that commits."""
+
     root: Path
 
     def folder(self, number: int) -> Path:

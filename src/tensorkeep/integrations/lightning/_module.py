@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tensorkeep.api.listing import StorageOptions
+from tensorkeep.compat import lightning
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.lightning import _paths
 from tensorkeep.integrations.lightning._contents import RECORD
@@ -32,10 +33,30 @@ def load_from_checkpoint(
     storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> Module:
-    """What `cls.load_from_checkpoint(path, ...)` does, for the plug-in's checkpoints as well as `.ckpt` files.
+    """Do what `cls.load_from_checkpoint(path, ...)` does, for the plug-in's checkpoints as well as `.ckpt` files.
 
-    `kwargs` go to `cls`, in place of stored hyperparameters. Without `map_location`, ours load to the CPU.
-    `checkpoint_path` is Lightning's name for `path`.
+    Args:
+        cls: A `LightningModule` or `LightningDataModule` class.
+        path: The checkpoint: a folder or URL that the plug-in wrote, or a file of Lightning's.
+        map_location: Where the tensors go, as for `torch.load`. Without it, the plug-in's load to the CPU.
+        hparams_file: A `.yaml`, `.yml` or `.csv` file that replaces the stored hyperparameters.
+        strict: Whether the stored keys must be exactly the module's. `None` follows its `strict_loading`.
+        weights_only: As in Lightning, for `.ckpt` files. The plug-in's checkpoints hold no pickle.
+        checkpoint_path: Lightning's name for `path`.
+        storage_options: The settings of the object store, if `path` is a URL.
+        **kwargs: Passed to `cls`, in place of stored hyperparameters.
+
+    Returns:
+        A new instance of `cls`, with the stored state.
+
+    Raises:
+        TypeError: `cls` is no such class, or not exactly one of `path` and `checkpoint_path` is given.
+        ValueError: `hparams_file` has another extension.
+        NotFoundError: There is no checkpoint at `path`.
+        MismatchError: A hyperparameter was left out or lost its type, and is not in `kwargs`.
+
+    Example:
+        >>> model = load_from_checkpoint(MyModule, trainer.checkpoint_callback.best_model_path, lr=1e-4)
     """
     if (path and checkpoint_path) or not (path := path or checkpoint_path):
         raise TypeError("Name one checkpoint: load_from_checkpoint(MyModule, path).")
@@ -50,7 +71,7 @@ def load_from_checkpoint(
         )
     saving = importlib.import_module(f"{package}.core.saving")
     checkpoint, changed = read(path, map_location, weights_only, storage_options)
-    checkpoint = saving._pl_migrate_checkpoint(checkpoint)
+    checkpoint = lightning.migrate(saving, checkpoint)
     section = kind.CHECKPOINT_HYPER_PARAMS_KEY
     if hparams_file is not None:
         checkpoint[section], changed = _read_file(saving, os.fspath(hparams_file)), []
@@ -66,7 +87,7 @@ def load_from_checkpoint(
             f"keywords. For a dataclass, enum or named tuple, an annotation in {kind.__name__}.__init__ does too."
         )
     given.update(kwargs)
-    built = saving._load_state(cls, checkpoint, strict=strict, **kwargs)
+    built = lightning.build(saving, cls, checkpoint, strict, kwargs)
     tensor = next((t for t in checkpoint.get("state_dict", {}).values() if hasattr(t, "device")), None)
     return typing.cast(Module, built.to(tensor.device) if tensor is not None and hasattr(built, "to") else built)
 

@@ -10,7 +10,9 @@ from tensorkeep.errors import MismatchError
 
 
 @dataclass(frozen=True)
-class Layout:
+class LoaderSettings:
+    """What decides the batches of a pass. Stored under the key `layout`, with these field names."""
+
     kind: str
     length: int | None
     sampler: str | None
@@ -24,11 +26,11 @@ class Layout:
     replicas: int | None
     """Among how many a `DistributedSampler` deals the samples, if one does."""
 
-    def resized_from(self, saved: "Layout") -> bool:
+    def resized_from(self, saved: "LoaderSettings") -> bool:
         """Whether the position is not this rank's own, but one that stands for all."""
         return (self.ranks, self.rank, self.replicas) != (saved.ranks, saved.rank, saved.replicas)
 
-    def check(self, saved: "Layout") -> None:
+    def check(self, saved: "LoaderSettings") -> None:
         """Refuse a position that means nothing to this loader."""
         if self.kind != saved.kind:
             raise MismatchError(f"the position was saved for {saved.kind}, and this is {self.kind}")
@@ -37,7 +39,7 @@ class Layout:
                 f"the position was saved for a dataset of {saved.length} samples, and this one has {self.length}"
             )
 
-    def differences(self, saved: "Layout") -> list[str]:
+    def differences(self, saved: "LoaderSettings") -> list[str]:
         """Why the batches will not be those of the run that was saved."""
         settings = {
             "the number of ranks": (saved.ranks, self.ranks),
@@ -56,15 +58,15 @@ class Layout:
         return found
 
 
-def layout_of(
+def settings_of(
     loader: Any, kind: str, *, length: int | None, sampler: str | None = None, replicas: int | None = None
-) -> Layout:
+) -> LoaderSettings:
     batch_sampler = getattr(loader, "batch_sampler", None)
     batcher = loader if batch_sampler is None else batch_sampler
     batch_size = getattr(batcher, "batch_size", None)
     workers = getattr(loader, "num_workers", 0)
     grouped = dist.is_available() and dist.is_initialized()
-    return Layout(
+    return LoaderSettings(
         kind=kind,
         length=length,
         sampler=sampler,

@@ -1,4 +1,4 @@
-"""What a resumable loader needs from each kind of data."""
+"""What a resumable loader needs from each style of dataset: map-style or iterable."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -6,43 +6,45 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tensorkeep.data.belongings import Attributes
-from tensorkeep.data.layout import Layout
-from tensorkeep.data.workers import Crews, unchanged
+from tensorkeep.data.attributes import Attributes
+from tensorkeep.data.settings import LoaderSettings
+from tensorkeep.data.workers import WorkerPools, unchanged
 from tensorkeep.devices.generators import Generator
 
 
-class Pass(NamedTuple):
+class OpenPass(NamedTuple):
+    """A pass that is under way: its remaining batches, and a function that tells how far it has come."""
+
     batches: Iterator[Any]
     position: Callable[[], dict[str, Any]]
     """Must not refer to `batches`: workers end when a loop drops those, and the position stays."""
 
 
-class Source(Protocol):
-    """A kind of data. Every position has the keys `attributes`, `draws` and `workers`."""
+class DatasetStyle(Protocol):
+    """Starts and resumes passes. Every position has the keys `attributes`, `draws` and `workers`."""
 
     attributes: Attributes
-    crews: Crews
+    pools: WorkerPools
 
-    def layout(self) -> Layout: ...
+    def settings(self) -> LoaderSettings: ...
 
     def generators(self) -> dict[str, Generator]:
         """Those that the loader and its parts own."""
 
-    def dataset_in_use(self) -> object:
+    def local_dataset(self) -> object:
         """The dataset if this process reads it, else None."""
 
-    def begin(self) -> Pass:
+    def begin(self) -> OpenPass:
         """A new pass, which draws from every generator just as the bare loader would."""
 
-    def resume(self, position: Mapping[str, Any]) -> Pass:
+    def resume(self, position: Mapping[str, Any]) -> OpenPass:
         """The rest of a pass. Leaves every generator as it is."""
 
-    def doubts(self, position: Mapping[str, Any], saved: Layout) -> list[str]:
-        """Why the rest of this pass may differ, beyond a difference in layout."""
+    def inexact_reasons(self, position: Mapping[str, Any], saved: LoaderSettings) -> list[str]:
+        """Why the rest of this pass may differ, beyond a difference in settings."""
 
-    def adapt(self, position: Mapping[str, Any], saved: Layout) -> dict[str, Any]:
-        """The position in terms of this loader's layout."""
+    def adapt(self, position: Mapping[str, Any], saved: LoaderSettings) -> dict[str, Any]:
+        """The position in terms of this loader's settings."""
 
     def shares_order(self) -> bool:
         """Whether ranks need equal samplers to split the data between them."""

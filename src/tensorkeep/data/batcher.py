@@ -1,29 +1,31 @@
 """One copy of an iterable dataset, read in batches: in a worker, or in the training process."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from tensorkeep.data.belongings import Attributes, has_state, load_own_state, own_state
+from tensorkeep.data.attributes import Attributes, has_state, load_own_state, own_state
 from tensorkeep.devices.generators import GeneratorSet
 
 
 @dataclass
-class Stream:
-    """Cuts an iterable into batches, as torch does."""
+class Batcher(Iterator[Any]):
+    """Cuts an iterable into batches, as torch does. It is empty until `open`. Only the iterating thread uses it."""
 
     dataset: Any
     attributes: Attributes
     collate: Callable[[Any], Any]
     batch_size: int | None = None
     drop_last: bool = False
+    _items: Iterator[Any] = field(default_factory=lambda: iter(()), init=False)
+    _ended: bool = field(default=False, init=False)
 
-    def open(self, skip: int = 0, bookmark: Mapping[str, Any] | None = None) -> "Stream":
+    def open(self, skip: int = 0, bookmark: Mapping[str, Any] | None = None) -> "Batcher":
         """Start at a `bookmark`, or else after `skip` samples."""
         if bookmark:
             load_own_state(self.dataset, bookmark["dataset"])
-        self._items: Iterator[Any] = iter(self.dataset)
+        self._items = iter(self.dataset)
         self._ended = False
         if bookmark:
             load_own_state(self._items, bookmark["iterator"])
@@ -47,9 +49,6 @@ class Stream:
             "ended": self.attributes.snapshot() if self._ended else None,
         }
 
-    def __iter__(self) -> "Stream":
-        return self
-
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
@@ -61,42 +60,45 @@ class Stream:
         return self.collate(samples if self.batch_size else samples[0])
 
 
-class StreamJob:
-    """A worker's stream. Without bookmarks its state is that at the start of the pass, to replay from."""
+class IterableFetcher:
+    """The `Fetcher` of an iterable dataset, used by a worker's main thread.
 
-    def __init__(self, stream: Stream) -> None:
-        self.dataset = stream.dataset
-        self.collate = stream.collate
-        self._stream = stream
+    Without bookmarks, its state is that at the start of the pass, to replay from.
+    """
+
+    def __init__(self, batcher: Batcher) -> None:
+        self.dataset = batcher.dataset
+        self.collate = batcher.collate
+        self._batcher = batcher
         self._is_open = False
 
     def restore(self, state: Mapping[str, Any], generators: GeneratorSet) -> None:
         load_own_state(self.dataset, state.get("dataset"))
         if "attributes" in state:
-            self._stream.attributes.restore(state["attributes"])
+            self._batcher.attributes.restore(state["attributes"])
         generators.write(state)
         if state.get("bookmark"):
             with generators.preserved():
-                self._stream.open(bookmark=state["bookmark"])
+                self._batcher.open(bookmark=state["bookmark"])
             self._is_open = True
 
-    def run(self, order: tuple[int, int]) -> tuple[Any, int | None]:
-        """The next batch. A stream that is not open yet first passes the samples and batches given."""
+    def run(self, skip: tuple[int, int]) -> tuple[Any, int | None]:
+        """The next batch. A batcher that is not open yet first passes the samples and batches given."""
         if not self._is_open:
-            samples, batches = order
-            next(islice(self._stream.open(samples), batches, batches), None)
+            samples, batches = skip
+            next(islice(self._batcher.open(samples), batches, batches), None)
             self._is_open = True
-        for batch in self._stream:
+        for batch in self._batcher:
             return batch, 1
         return None, None
 
     def report(self) -> dict[str, Any] | None:
-        return {"bookmark": self._stream.bookmark()} if self._is_open and self._stream.has_bookmarks else None
+        return {"bookmark": self._batcher.bookmark()} if self._is_open and self._batcher.has_bookmarks else None
 
-    def take_stock(self) -> dict[str, Any]:
+    def end_pass(self) -> dict[str, Any]:
         self._is_open = False
         return {
             "bookmark": None,
             "dataset": own_state(self.dataset),
-            "attributes": self._stream.attributes.snapshot(),
+            "attributes": self._batcher.attributes.snapshot(),
         }

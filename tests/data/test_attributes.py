@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tensorkeep.data.belongings import Attributes, find_generators
+from tensorkeep.data.attributes import Attributes
+from tensorkeep.data.generator_search import find_generators
 from tests.data.parts import Jitter
 
 

@@ -1,64 +1,20 @@
-"""What samplers and datasets carry from batch to batch and from pass to pass, found by looking."""
+"""The state of samplers and datasets: their own `state_dict()`, and their plain attributes."""
 
 import copy
-import random
-from collections import deque
-from collections.abc import Iterable, Mapping
-from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Sampler
 
-from tensorkeep.devices.generators import Generator, global_generators
-
-# A dataset may hold millions of records. Its generators sit near the top, among few neighbours.
-_MOST_OBJECTS = 2000
-_WIDEST_CONTAINER = 64
 # Attributes past these sizes are taken for data, which is not copied for every pass.
 _LARGEST_ARRAY = 64 << 20
 _MOST_RECORDS = 100_000
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # The order of a pass hangs on these, whenever they were set.
 _ALWAYS_KEPT = (".epoch", ".seed")
-
-
-def find_generators(roots: Mapping[str, object], *, ignoring: Iterable[object] = ()) -> dict[str, Generator]:
-    """The generators that `roots` hold, other than the global ones, by a name that says where."""
-    found: dict[str, Generator] = {}
-    seen = {id(value) for value in (*global_generators().values(), *ignoring)}
-    queue = deque(roots.items())
-    while queue and len(seen) < _MOST_OBJECTS:
-        name, value = queue.popleft()
-        if type(value) in _SCALARS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if not isinstance(value, Generator):
-            queue.extend((f"{name}.{key}", part) for key, part in _parts(value).items())
-        elif not isinstance(value, random.SystemRandom):
-            found[f"{name}:{_kind(value)}"] = value
-    return found
-
-
-def _parts(value: object) -> Mapping[Any, object]:
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value)) if len(value) <= _WIDEST_CONTAINER else {}
-    if isinstance(value, dict):
-        return value if len(value) <= _WIDEST_CONTAINER else {}
-    if isinstance(value, MethodType):
-        return {"self": value.__self__}
-    if isinstance(value, partial):
-        return {"func": value.func, "args": value.args, **value.keywords}
-    if isinstance(value, type | ModuleType | FunctionType):
-        return {}
-    return getattr(value, "__dict__", {})
-
-
-def _kind(generator: Generator) -> str:
-    return type(getattr(generator, "bit_generator", generator)).__name__
 
 
 def own_state(holder: Any) -> Any:
@@ -79,7 +35,7 @@ class Attributes:
     """The plain attributes of a sampler or an iterable, and of those that it wraps.
 
     Only what has changed since the start is kept: a counter of passes, a list shuffled in place.
-    The rest is configuration, which belongs to the program that restores.
+    The rest is configuration, which belongs to the program that restores. Only the iterating thread uses it.
     """
 
     def __init__(self, root: object, *, ignoring: object = None) -> None:
@@ -153,7 +109,7 @@ class _NotPlain(Exception):
 def _copy_attribute(value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _LARGEST_ARRAY:
         return value.copy()
-    dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    dense = type(value) is torch.Tensor and value.is_cpu and value.settings == torch.strided
     if dense and not value.requires_grad and value.nbytes <= _LARGEST_ARRAY:
         return value.clone()
     return _copy_plain(value)
@@ -161,9 +117,9 @@ def _copy_attribute(value: Any) -> Any:
 
 def _copy_plain(value: Any) -> Any:
     kind = type(value)
-    if kind in _SCALARS or isinstance(value, np.number):
+    if kind in SCALARS or isinstance(value, np.number):
         return value
-    if kind in (list, tuple) and _SCALARS.issuperset(map(type, value)):
+    if kind in (list, tuple) and SCALARS.issuperset(map(type, value)):
         return kind(value)
     if kind not in (list, tuple, dict) or len(value) > _MOST_RECORDS:
         raise _NotPlain

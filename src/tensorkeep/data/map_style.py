@@ -11,19 +11,21 @@ from typing import Any
 import xxhash
 from torch.utils.data import DataLoader
 
-from tensorkeep.data.belongings import Attributes, find_generators, has_state, load_own_state
-from tensorkeep.data.layout import Layout, layout_of, length_of
-from tensorkeep.data.order import Order
-from tensorkeep.data.replay import Recorded, opening_of
-from tensorkeep.data.source import Pass, pinned
-from tensorkeep.data.workers import Crew, Crews, Roster, delivered, draw_seed, fresh_roster
+from tensorkeep.compat import loaders
+from tensorkeep.data.attributes import Attributes, has_state, load_own_state
+from tensorkeep.data.generator_search import find_generators
+from tensorkeep.data.order import IndexOrder
+from tensorkeep.data.replay import ReplayableIterator, opening_of
+from tensorkeep.data.settings import LoaderSettings, length_of, settings_of
+from tensorkeep.data.style import OpenPass, pinned
+from tensorkeep.data.workers import PoolState, WorkerPool, WorkerPools, draw_seed, fresh_pool_state
 from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators
 from tensorkeep.runtime.log import warn
 
 
 @dataclass
-class _Progress:
-    """What was consumed. After a change of layout, batches are numbered anew from `offset`."""
+class _MapProgress:
+    """What was consumed. After a change of settings, batches are numbered anew from `offset`."""
 
     offset: int = 0
     batches: int = 0
@@ -38,8 +40,8 @@ class _Progress:
             self.batches += 1
 
 
-class _Fetch:
-    """Makes a batch from its indices, as torch does."""
+class _MapFetcher:
+    """Makes a batch from its indices, as torch does: on the iterating thread, or as a worker's `Fetcher`."""
 
     def __init__(self, loader: DataLoader[Any], batched: bool) -> None:
         self.dataset: Any = loader.dataset
@@ -61,28 +63,28 @@ class _Fetch:
         load_own_state(self.dataset, state.get("dataset"))
         generators.write(state)
 
-    def run(self, order: Any) -> tuple[Any, int]:
+    def run(self, indices: Any) -> tuple[Any, int]:
         # First, since the indices may be an iterator.
-        size = self.size(order)
-        return self.batch(order), size
+        size = self.size(indices)
+        return self.batch(indices), size
 
     def report(self) -> dict[str, Any]:
         return {"dataset": self.dataset.state_dict()} if has_state(self.dataset) else {}
 
-    take_stock = report
+    end_pass = report
 
 
-class Indexed:
-    """The passes of `order` over the loader's dataset."""
+class MapStyle:
+    """The passes of `order` over the loader's dataset. Only the iterating thread uses it."""
 
-    def __init__(self, loader: DataLoader[Any], order: Order) -> None:
+    def __init__(self, loader: DataLoader[Any], order: IndexOrder) -> None:
         self._loader = loader
         self._order = order
         self.attributes = Attributes(order.source, ignoring=loader.dataset)
-        self.crews = Crews(loader, partial(_Fetch, loader, order.batched))
+        self.pools = WorkerPools(loader, partial(_MapFetcher, loader, order.batched))
 
-    def layout(self) -> Layout:
-        return layout_of(
+    def settings(self) -> LoaderSettings:
+        return settings_of(
             self._loader,
             "map-style data",
             length=length_of(self._loader.dataset),
@@ -96,27 +98,27 @@ class Indexed:
         others = {"generator": loader.generator, "dataset": loader.dataset, "collate": loader.collate_fn}
         return found | find_generators(others, ignoring=found.values())
 
-    def dataset_in_use(self) -> object:
+    def local_dataset(self) -> object:
         return None if self._loader.num_workers else self._loader.dataset
 
     def shares_order(self) -> bool:
         return not self._order.unsplit
 
-    def begin(self) -> Pass:
-        crew = self.crews.carried_over()
-        if crew is None and self._loader.num_workers:
+    def begin(self) -> OpenPass:
+        pool = self.pools.reuse()
+        if pool is None and self._loader.num_workers:
             # torch starts the sampler both before and after it starts workers, and samplers notice.
             iter(self._order.source)
-            crew = self.crews.hire()
+            pool = self.pools.start()
         attributes = self.attributes.snapshot()
         draws = self._draws(offset=0)
         draws.begin()
-        if crew is None:
+        if pool is None:
             draw_seed(self._loader)
-        return self._pass(draws, [], _Progress(), attributes, crew)
+        return self._pass(draws, [], _MapProgress(), attributes, pool)
 
-    def resume(self, position: Mapping[str, Any]) -> Pass:
-        progress = _Progress(**position["progress"])
+    def resume(self, position: Mapping[str, Any]) -> OpenPass:
+        progress = _MapProgress(**position["progress"])
         progress.early = dict(progress.early)
         self.attributes.restore(position["attributes"])
         draws = self._draws(progress.offset)
@@ -127,47 +129,52 @@ class Indexed:
                 "rest of this pass may repeat or miss samples. Its order should follow from its plain "
                 "attributes and from generators that are global or that it holds."
             )
-        crew = self.crews.hire(Roster.of(position["workers"])) if position["workers"] else None
-        return self._pass(draws, prefetched, progress, position["attributes"], crew)
+        pool = self.pools.start(PoolState.of(position["workers"])) if position["workers"] else None
+        return self._pass(draws, prefetched, progress, position["attributes"], pool)
 
-    def doubts(self, position: Mapping[str, Any], saved: Layout) -> list[str]:
-        now = self.layout()
+    def inexact_reasons(self, position: Mapping[str, Any], saved: LoaderSettings) -> list[str]:
+        now = self.settings()
         if now.resized_from(saved) and not (now.replicas and saved.replicas):
             return ["without a DistributedSampler on both sides, this pass may repeat or miss samples"]
-        if position["progress"]["early"] and _recut(now, saved):
+        if position["progress"]["early"] and _is_rebatched(now, saved):
             return [f"{len(position['progress']['early'])} batches that came out of turn are repeated"]
         return []
 
-    def adapt(self, position: Mapping[str, Any], saved: Layout) -> dict[str, Any]:
-        now, adapted = self.layout(), dict(position)
+    def adapt(self, position: Mapping[str, Any], saved: LoaderSettings) -> dict[str, Any]:
+        now, adapted = self.settings(), dict(position)
         resized = now.resized_from(saved)
-        if _recut(now, saved):
+        if _is_rebatched(now, saved):
             progress = position["progress"]
             offset = progress["offset"] + progress["samples"] * (saved.replicas or 1)
             if resized and not (now.replicas or saved.replicas or self._order.unsplit):
                 offset = offset * saved.ranks // now.ranks
             adapted |= {
-                "progress": asdict(_Progress(offset)),
+                "progress": asdict(_MapProgress(offset)),
                 "draws": opening_of(position["draws"], calls=2),
                 "check": None,
             }
         if resized or now.workers != saved.workers:
             # Ranks that share a replica's samples must also agree on their augmentation.
             replica = self._order.sampler.rank if now.replicas else now.rank
-            adapted["workers"] = fresh_roster(now.workers, position, replica)
+            adapted["workers"] = fresh_pool_state(now.workers, position, replica)
         return adapted
 
-    def _draws(self, offset: int) -> Recorded:
+    def _draws(self, offset: int) -> ReplayableIterator:
         generators = GeneratorSet(global_generators() | self.generators())
-        return Recorded(partial(self._order.after, offset), generators, draws_late=self._order.draws_late)
+        return ReplayableIterator(partial(self._order.after, offset), generators, draws_late=self._order.draws_late)
 
     def _pass(
-        self, draws: Recorded, prefetched: list[Any], progress: _Progress, attributes: Any, crew: Crew | None
-    ) -> Pass:
+        self,
+        draws: ReplayableIterator,
+        prefetched: list[Any],
+        progress: _MapProgress,
+        attributes: Any,
+        pool: WorkerPool | None,
+    ) -> OpenPass:
         tasks: Iterator[tuple[int, Any]] = enumerate(chain(prefetched, draws), progress.batches)
         if early := set(progress.early):
             tasks = (task for task in tasks if task[0] not in early)
-        roster = crew.roster if crew else None
+        pool_state = pool.state if pool else None
 
         def position() -> dict[str, Any]:
             return {
@@ -175,42 +182,32 @@ class Indexed:
                 "attributes": attributes,
                 "draws": draws.state(),
                 "check": _digest(draws.last),
-                "workers": roster.state() if roster else None,
+                "workers": pool_state.as_dict() if pool_state else None,
             }
 
-        if crew is not None:
-            crew.begin(tasks, turn=progress.batches % len(crew.roster.states))
-            return Pass(_FromCrew(crew, progress), position)
-        fetch = _Fetch(self._loader, self._order.batched)
+        def receive(number: int, batch: Any, size: int | None) -> Any:
+            progress.consume(number, size or 0)
+            return loaders.raise_if_error(batch)
+
+        if pool is not None:
+            pool.begin(tasks, turn=progress.batches % len(pool.state.states))
+            return OpenPass(starmap(receive, pool), position)
+        fetcher = _MapFetcher(self._loader, self._order.batched)
 
         def load(number: int, indices: Any) -> Any:
             # Counted only afterwards: a save on Ctrl-C or from a signal handler may come while it is being loaded.
             try:
-                batch, size = fetch.run(indices)
+                batch, size = fetcher.run(indices)
             except Exception:
-                progress.consume(number, fetch.size(indices))
+                progress.consume(number, fetcher.size(indices))
                 raise
             progress.consume(number, size)
             return batch
 
-        return Pass(pinned(starmap(load, tasks), self._loader), position)
+        return OpenPass(pinned(starmap(load, tasks), self._loader), position)
 
 
-@dataclass
-class _FromCrew:
-    crew: Crew
-    progress: _Progress
-
-    def __iter__(self) -> "_FromCrew":
-        return self
-
-    def __next__(self) -> Any:
-        number, batch, size = self.crew.receive()
-        self.progress.consume(number, size or 0)
-        return delivered(batch)
-
-
-def _recut(now: Layout, saved: Layout) -> bool:
+def _is_rebatched(now: LoaderSettings, saved: LoaderSettings) -> bool:
     """Whether the saved count of batches means other samples now."""
     cut = (now.batch_size, now.drop_last, now.sampler)
     return now.resized_from(saved) or cut != (saved.batch_size, saved.drop_last, saved.sampler)

@@ -10,7 +10,7 @@ from tensorkeep.ranks.rendezvous import board
 from tensorkeep.runtime import log
 
 # How long rank 0 waits for any other rank, in seconds: at first, and once it knows that it saves alone.
-_PATIENCE, _GLANCE = 10.0, 0.05
+_FIRST_WAIT, _LATER_WAIT = 10.0, 0.05
 _TOGETHER = b"together"
 
 # By process group: the calls that this rank has dealt with, and rank 0's saves in a row without the others.
@@ -18,17 +18,19 @@ _calls: Counter[object] = Counter()
 _alone: Counter[object] = Counter()
 
 
-class Turnout(enum.Enum):
+class Participants(enum.Enum):
+    """Which ranks take part in a save."""
+
     ALL = enum.auto()
     ALONE = enum.auto()
     # This rank came after rank 0 had given up on it.
     MISSED = enum.auto()
 
 
-def roll_call(clock: int) -> Turnout:
+def find_participants(clock: int) -> Participants:
     """`clock` is equal on ranks that are at the same point of training."""
     if (notes := board("accelerate")) is None:
-        return Turnout.ALL
+        return Participants.ALL
     world, without_others = dist.group.WORLD, f"alone {clock}"
     if dist.get_rank():
         # Whoever writes a call's key first decides for all.
@@ -36,22 +38,22 @@ def roll_call(clock: int) -> Turnout:
             _calls[world] += 1
             verdict = notes.compare_set(str(_calls[world]), "", _TOGETHER)
             if verdict == _TOGETHER:
-                return Turnout.ALL
+                return Participants.ALL
             if verdict == without_others.encode():
                 notes.set(f"late {_calls[world]}", "yes")
-                return Turnout.MISSED
-    is_habit = _alone[world] and not notes.check([f"late {_calls[world]}"])
+                return Participants.MISSED
+    saves_alone = _alone[world] and not notes.check([f"late {_calls[world]}"])
     _calls[world] += 1
-    key, deadline = str(_calls[world]), time.monotonic() + (_GLANCE if is_habit else _PATIENCE)
+    key, deadline = str(_calls[world]), time.monotonic() + (_LATER_WAIT if saves_alone else _FIRST_WAIT)
     while not notes.check([key]) and time.monotonic() < deadline:
         time.sleep(0.001)
     if notes.compare_set(key, "", without_others) == _TOGETHER:
         _alone[world] = 0
-        return Turnout.ALL
-    if not is_habit:
+        return Participants.ALL
+    if not saves_alone:
         log.warn(
-            f"No other rank called save_state() within {_PATIENCE:g} s, so rank 0 saves alone. Call it on every "
+            f"No other rank called save_state() within {_FIRST_WAIT:g} s, so rank 0 saves alone. Call it on every "
             "rank to keep their generators too, and to share the writing."
         )
     _alone[world] += 1
-    return Turnout.ALONE
+    return Participants.ALONE

@@ -10,26 +10,20 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from tensorkeep.data.belongings import Attributes, find_generators
-from tensorkeep.data.layout import Layout, layout_of, length_of
-from tensorkeep.data.lifetime import lasting_workers
-from tensorkeep.data.replay import Recorded, opening_of
-from tensorkeep.data.source import Pass, pinned
-from tensorkeep.data.stream import Stream, StreamJob
-from tensorkeep.data.workers import (
-    Crew,
-    Crews,
-    Roster,
-    delivered,
-    draw_seed,
-    fresh_roster,
-    unchanged,
-)
+from tensorkeep.compat import loaders
+from tensorkeep.data.attributes import Attributes
+from tensorkeep.data.batcher import Batcher, IterableFetcher
+from tensorkeep.data.generator_search import find_generators
+from tensorkeep.data.lifetime import protecting_workers
+from tensorkeep.data.replay import ReplayableIterator, opening_of
+from tensorkeep.data.settings import LoaderSettings, length_of, settings_of
+from tensorkeep.data.style import OpenPass, pinned
+from tensorkeep.data.workers import PoolState, WorkerPool, WorkerPools, draw_seed, fresh_pool_state, unchanged
 from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators
 
 
 @dataclass
-class _Progress:
+class _IterableProgress:
     """What was consumed of each copy of the dataset: so many samples, and then so many batches."""
 
     offsets: list[int]
@@ -37,8 +31,11 @@ class _Progress:
     turn: int = 0
 
 
-class Streamed:
-    """The passes over a `DataLoader`'s iterable dataset; or, if `opaque`, over a loader of any make."""
+class IterableStyle:
+    """The passes over a `DataLoader`'s iterable dataset; or, if `opaque`, over a loader of any make.
+
+    Only the iterating thread uses it.
+    """
 
     def __init__(self, loader: Any, *, opaque: bool) -> None:
         self._loader = loader
@@ -47,52 +44,52 @@ class Streamed:
         self._length = length_of(loader if data is None else data)
         if opaque:
             self.attributes = Attributes(loader, ignoring=None if isinstance(data, IterableDataset) else data)
-            self._stream = Stream(loader, self.attributes, unchanged)
+            self._batcher = Batcher(loader, self.attributes, unchanged)
         else:
             self.attributes = Attributes(data)
-            self._stream = Stream(data, self.attributes, loader.collate_fn, loader.batch_size, loader.drop_last)
-        self.crews = Crews(loader, partial(StreamJob, self._stream))
+            self._batcher = Batcher(data, self.attributes, loader.collate_fn, loader.batch_size, loader.drop_last)
+        self.pools = WorkerPools(loader, partial(IterableFetcher, self._batcher))
 
-    def layout(self) -> Layout:
+    def settings(self) -> LoaderSettings:
         kind = f"a {type(self._loader).__name__}" if self._opaque else "iterable data"
-        layout = layout_of(self._loader, kind, length=self._length)
+        settings = settings_of(self._loader, kind, length=self._length)
         if self._opaque:
-            return layout
+            return settings
         # With many ranks, the length of an iterable dataset is often that of one rank's share.
-        return replace(layout, in_order=True, length=self._length if layout.ranks == 1 else None)
+        return replace(settings, in_order=True, length=self._length if settings.ranks == 1 else None)
 
     def generators(self) -> dict[str, Generator]:
         generator = getattr(self._loader, "generator", None)
-        stream = self._stream
-        return find_generators({"generator": generator, "dataset": stream.dataset, "collate": stream.collate})
+        batcher = self._batcher
+        return find_generators({"generator": generator, "dataset": batcher.dataset, "collate": batcher.collate})
 
-    def dataset_in_use(self) -> object:
-        return self._stream.dataset if self._opaque or not self._loader.num_workers else None
+    def local_dataset(self) -> object:
+        return self._batcher.dataset if self._opaque or not self._loader.num_workers else None
 
     def shares_order(self) -> bool:
         return False
 
-    def begin(self) -> Pass:
+    def begin(self) -> OpenPass:
         attributes = self.attributes.snapshot()
-        if self.dataset_in_use() is None:
-            crew = self.crews.carried_over() or self.crews.hire()
-            count = len(crew.roster.states)
-            return _from_crew(crew, _Progress([0] * count, [0] * count), attributes)
+        if self.local_dataset() is None:
+            pool = self.pools.reuse() or self.pools.start()
+            count = len(pool.state.states)
+            return _worker_pass(pool, _IterableProgress([0] * count, [0] * count), attributes)
         if not self._opaque:
             draw_seed(self._loader)
-        return self._here(_Progress([0], [0]), attributes, None)
+        return self._local_pass(_IterableProgress([0], [0]), attributes, None)
 
-    def resume(self, position: Mapping[str, Any]) -> Pass:
+    def resume(self, position: Mapping[str, Any]) -> OpenPass:
         saved = position["progress"]
-        progress = _Progress(list(saved["offsets"]), list(saved["batches"]), saved["turn"])
+        progress = _IterableProgress(list(saved["offsets"]), list(saved["batches"]), saved["turn"])
         self.attributes.restore(position["attributes"])
         if position["workers"]:
             # The dataset splits itself by the number of workers, so this pass keeps the number it had.
-            return _from_crew(self.crews.hire(Roster.of(position["workers"])), progress, position["attributes"])
-        return self._here(progress, position["attributes"], position)
+            return _worker_pass(self.pools.start(PoolState.of(position["workers"])), progress, position["attributes"])
+        return self._local_pass(progress, position["attributes"], position)
 
-    def doubts(self, position: Mapping[str, Any], saved: Layout) -> list[str]:
-        now = self.layout()
+    def inexact_reasons(self, position: Mapping[str, Any], saved: LoaderSettings) -> list[str]:
+        now = self.settings()
         if now.resized_from(saved):
             return ["iterable data splits itself among ranks, so this pass may repeat or miss samples"]
         if self._opaque and now.differences(saved) and not position["bookmark"]:
@@ -104,8 +101,8 @@ class Streamed:
             return [f"{now.kind} draws a new seed when it goes on from its own state"]
         return []
 
-    def adapt(self, position: Mapping[str, Any], saved: Layout) -> dict[str, Any]:
-        now, adapted = self.layout(), dict(position)
+    def adapt(self, position: Mapping[str, Any], saved: LoaderSettings) -> dict[str, Any]:
+        now, adapted = self.settings(), dict(position)
         resized = now.resized_from(saved)
         if resized or (now.batch_size != saved.batch_size and not self._opaque):
             progress = position["progress"]
@@ -114,53 +111,52 @@ class Streamed:
                 (offset + batches * size) * saved.ranks // now.ranks
                 for offset, batches in zip(progress["offsets"], progress["batches"], strict=True)
             ]
-            adapted["progress"] = asdict(_Progress(offsets, [0] * len(offsets), progress["turn"]))
+            adapted["progress"] = asdict(_IterableProgress(offsets, [0] * len(offsets), progress["turn"]))
             adapted["draws"] = position["draws"] and opening_of(position["draws"], calls=1)
         if resized:
             adapted["bookmark"] = None
             workers = position["workers"]
-            adapted["workers"] = workers and fresh_roster(len(workers["states"]), position, now.rank)
+            adapted["workers"] = workers and fresh_pool_state(len(workers["states"]), position, now.rank)
         return adapted
 
-    def _here(self, progress: _Progress, attributes: Any, saved: Mapping[str, Any] | None) -> Pass:
+    def _local_pass(self, progress: _IterableProgress, attributes: Any, saved: Mapping[str, Any] | None) -> OpenPass:
         """A pass that this process reads."""
-        stream = replace(self._stream)
+        batcher = replace(self._batcher)
         generators = GeneratorSet(global_generators() | self.generators())
         bookmark = saved["bookmark"] if saved else None
 
-        draws = Recorded(partial(stream.open, progress.offsets[0], bookmark), generators, draws_late=True)
-        starting = partial(lasting_workers, self._loader) if self._opaque else nullcontext
+        draws = ReplayableIterator(partial(batcher.open, progress.offsets[0], bookmark), generators, draws_late=True)
+        starting = partial(protecting_workers, self._loader) if self._opaque else nullcontext
         with starting():
             if saved:
                 draws.replay(saved["draws"], used=saved["draws"]["calls"])
             else:
                 draws.begin()
-        reader = _Reader(stream if stream.has_bookmarks else draws, progress, starting)
+        reader = _LocalBatches(batcher if batcher.has_bookmarks else draws, progress, starting)
 
         def position() -> dict[str, Any]:
             # Until its first sample, a dataset's state may still be that of the pass before.
-            marked = stream.has_bookmarks and (bookmark or progress.batches[0])
+            marked = batcher.has_bookmarks and (bookmark or progress.batches[0])
             with generators.preserved():
                 return {
                     "progress": asdict(progress),
                     "attributes": attributes,
                     "draws": draws.state(),
-                    "bookmark": stream.bookmark() if marked else None,
+                    "bookmark": batcher.bookmark() if marked else None,
                     "workers": None,
                 }
 
-        return Pass(reader if self._opaque else pinned(reader, self._loader), position)
+        return OpenPass(reader if self._opaque else pinned(reader, self._loader), position)
 
 
 @dataclass
-class _Reader:
+class _LocalBatches(Iterator[Any]):
+    """Counts the batches that the iterating thread reads in this process."""
+
     batches: Iterator[Any]
-    progress: _Progress
+    progress: _IterableProgress
     starting: Callable[[], AbstractContextManager[None]] | None
     """Surrounds the first batch: an `__iter__` that yields does its setting up only then."""
-
-    def __iter__(self) -> "_Reader":
-        return self
 
     def __next__(self) -> Any:
         if self.starting:
@@ -173,32 +169,31 @@ class _Reader:
 
 
 @dataclass
-class _FromCrew:
-    crew: Crew
-    progress: _Progress
-    ended: set[int] = field(default_factory=set)
+class _WorkerBatches(Iterator[Any]):
+    """Counts the batches that the iterating thread takes from each worker, until all workers have run out."""
 
-    def __iter__(self) -> "_FromCrew":
-        return self
+    pool: WorkerPool
+    progress: _IterableProgress
+    ended: set[int] = field(default_factory=set)
 
     def __next__(self) -> Any:
         progress = self.progress
         while len(self.ended) < len(progress.batches):
-            worker, batch, size = self.crew.receive()
+            worker, batch, size = next(self.pool)
             progress.turn = (worker + 1) % len(progress.batches)
             if size is None:
                 self.ended.add(worker)
                 continue
             progress.batches[worker] += size
-            return delivered(batch)
-        self.crew.take_stock()
+            return loaders.raise_if_error(batch)
+        self.pool.end_pass()
         raise StopIteration
 
 
-def _from_crew(crew: Crew, progress: _Progress, attributes: Any) -> Pass:
-    roster = crew.roster
+def _worker_pass(pool: WorkerPool, progress: _IterableProgress, attributes: Any) -> OpenPass:
+    pool_state = pool.state
     tasks = list(enumerate(zip(progress.offsets, progress.batches, strict=True)))
-    crew.begin(cycle(tasks[progress.turn :] + tasks[: progress.turn]), turn=progress.turn)
+    pool.begin(cycle(tasks[progress.turn :] + tasks[: progress.turn]), turn=progress.turn)
 
     def position() -> dict[str, Any]:
         return {
@@ -206,7 +201,7 @@ def _from_crew(crew: Crew, progress: _Progress, attributes: Any) -> Pass:
             "attributes": attributes,
             "draws": None,
             "bookmark": None,
-            "workers": roster.state(),
+            "workers": pool_state.as_dict(),
         }
 
-    return Pass(_FromCrew(crew, progress), position)
+    return OpenPass(_WorkerBatches(pool, progress), position)
