@@ -109,7 +109,7 @@ class _NotPlain(Exception):
 def _copy_attribute(value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _LARGEST_ARRAY:
         return value.copy()
-    dense = type(value) is torch.Tensor and value.is_cpu and value.settings == torch.strided
+    dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
     if dense and not value.requires_grad and value.nbytes <= _LARGEST_ARRAY:
         return value.clone()
     return _copy_plain(value)

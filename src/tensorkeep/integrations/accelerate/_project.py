@@ -10,7 +10,8 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.format import manifest
 from tensorkeep.run import folder, history
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.store import committable
 
 
 def _marks(path: Path) -> list[Path]:
@@ -60,7 +61,7 @@ class Project:
 
     def candidates(self) -> tuple[list[Path], list[str]]:
         """What `load_state()` tries, in order, and why it does not try others."""
-        found = history.scan(Place(self.root).store)
+        found = history.scan(place_at(self.root).store)
         theirs = [n for n in self.numbers() if is_accelerates(self.folder(n))][::-1]
         steps = {history.step_of(r.folder or "") or 0: r.manifest.nan for r in reversed(found.records)}
         newest = next(iter(steps), -1)
@@ -76,7 +77,7 @@ class Project:
         """After the commit of `newest`. Whole folders go, as in Accelerate: with the files that hooks wrote."""
         supersede(self.folder(newest))
         try:
-            store = Place(self.root).store
+            store = place_at(self.root).store
             records = history.scan(store).records
             healthy = [record for record in records if not record.manifest.nan]
             spared = {record.folder for record in (*healthy[-1:], *(r for r in records if r.manifest.tag))}
@@ -98,6 +99,6 @@ def _delete(path: Path) -> None:
     for mark in _marks(path):
         mark.unlink()
     if is_ours(path):
-        folder.delete(Place(path).store)
+        folder.delete(committable(place_at(path).store))
     if path.exists():
         shutil.rmtree(path)

@@ -14,7 +14,7 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.lightning import _paths
 from tensorkeep.integrations.lightning._contents import RECORD
 from tensorkeep.integrations.lightning._plugin import read
-from tensorkeep.storage import Location
+from tensorkeep.storage.place import Location
 
 Module = TypeVar("Module")
 
