@@ -200,3 +200,22 @@ def test_finished_and_dropped_futures_keep_no_descriptor():
         kept[-1][0].set_result(1)
         assert kept[-1][1].result() == 1
     assert psutil.Process().num_fds() <= before
+
+
+def test_only_the_child_that_was_given_an_end_is_watched(start):
+    mine, theirs = MPFuture.make_pair()
+    child = FORK.Process(target=idle, args=(theirs,))
+    start(int).join()
+    assert not mine.done()
+    child.start()
+    child.kill()
+    child.join()
+    child.close()
+    assert "has died" in str(mine.exception(PATIENCE))
+
+
+def test_a_sibling_learns_of_the_death_of_a_child_that_never_touched_its_end(start):
+    (first, second), (near, far) = MPFuture.make_pair(), FORK.Pipe()
+    start(id, second).join()
+    start(lambda: far.send(first.exception(PATIENCE)))
+    assert near.poll(PATIENCE) and "has died" in str(near.recv())

@@ -2,14 +2,15 @@
 
 import asyncio
 import heapq
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from tensorkeep.errors import require_extra
+from tensorkeep.runtime import forks, threads
 from tensorkeep.wire.expiration import HeapEntry, ValueWithExpiration
 
 Stub = TypeVar("Stub")
@@ -22,12 +23,17 @@ _SWEEP_SECONDS = 1.0
 
 @dataclass
 class _Channel:
+    """A gRPC channel and its stubs by type. Threads touch it under the cache's lock."""
+
     channel: Any
     stubs: dict[Callable[[Any], Any], Any] = field(default_factory=dict)
 
 
 class _Cache:
-    """Times here are those of the last use. The period is added when they are read, as it may change."""
+    """One process's channels. Callers on any thread, and the thread that sweeps, touch it under `lock`.
+
+    Times here are those of the last use. The period is added when they are read, as it may change.
+    """
 
     def __init__(self) -> None:
         # Reentrant, since a stub's constructor may ask for another stub.
@@ -46,7 +52,7 @@ class _Cache:
             heapq.heappush(self.heap, HeapEntry(now, key))
             self.evict()
         if not self.sweeping:
-            threading.Thread(target=self.sweep, name="tensorkeep-channels", daemon=True).start()
+            threads.thread("channels", self.sweep, daemon=True).start()
             self.sweeping = True
         return channel
 
@@ -72,8 +78,24 @@ class _Cache:
                     return
 
 
+_cache = forks.PerProcess(_Cache)
+
+
 class ChannelCache:
-    """Hands out gRPC stubs, and keeps the channels under them for the next caller."""
+    """Hands out gRPC stubs, and keeps the channels under them for the next caller.
+
+    Any thread may use it, and a forked child starts with no channels. Eviction cuts no call: a channel
+    disconnects once its last stub and call are gone.
+
+    Attributes:
+        MAXIMUM_CHANNELS: Past this count, the least recently used channel is evicted.
+        EVICTION_PERIOD_SECONDS: A channel that has not been asked for in this long is evicted.
+
+    Example:
+        >>> stub = ChannelCache.get_stub("localhost:50051", GreeterStub)
+        >>> stub is ChannelCache.get_stub("localhost:50051", GreeterStub)
+        True
+    """
 
     MAXIMUM_CHANNELS: ClassVar[int] = 4096
     EVICTION_PERIOD_SECONDS: ClassVar[float] = 600.0
@@ -87,15 +109,27 @@ class ChannelCache:
         options: Iterable[tuple[str, Any]] = (),
         channel_credentials: Any = None,
     ) -> Stub:
-        """`stub_type(channel)` for a channel to `target`, the same object for as long as that is cached.
+        """Return `stub_type(channel)`, the same object for as long as its channel is cached.
 
         Other `options`, another credentials object or, with `aio`, another event loop get another channel.
+
+        Args:
+            target: The server, as gRPC names it: `"host:port"`.
+            stub_type: Any class that takes a gRPC channel.
+            aio: Use a `grpc.aio` channel, on the running event loop.
+            options: gRPC's channel options, as pairs of name and value.
+            channel_credentials: A `grpc.ChannelCredentials`. Without one, the channel is not encrypted.
+
+        Raises:
+            ImportError: The `peers` extra is not installed.
         """
         settings = tuple(sorted((_OPTIONS | dict(options)).items()))
         # An asyncio channel works only on the loop that it was made on.
-        loop = asyncio._get_running_loop() if aio else None
+        loop = None
+        with suppress(RuntimeError):
+            loop = asyncio.get_running_loop() if aio else None
         key = (target, aio, loop, settings, channel_credentials)
-        cache = _caches[-1]
+        cache = _cache.get()
         with cache.lock:
             channel = cache.use(key, lambda: _connect(target, aio, settings, channel_credentials))
             if stub_type not in channel.stubs:
@@ -112,9 +146,3 @@ def _connect(target: str, aio: bool, options: tuple[tuple[str, Any], ...], crede
     if credentials is None:
         return api.insecure_channel(target, options)
     return api.secure_channel(target, credentials, options)
-
-
-# The last is this process's. Those of its ancestors stay, as freeing them would touch their connections.
-_caches = [_Cache()]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _caches.append(_Cache()))

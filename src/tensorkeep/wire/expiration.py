@@ -9,12 +9,31 @@ DHTExpiration = float
 
 
 class ValueWithExpiration(NamedTuple, Generic[T]):
+    """A value and the time until which it holds.
+
+    Attributes:
+        value: Any value.
+        expiration_time: Seconds, on whichever clock the record's owner reads.
+
+    Example:
+        >>> value, until = ValueWithExpiration("ready", time.time() + 60)
+    """
+
     value: T
     expiration_time: DHTExpiration
 
 
 class HeapEntry(NamedTuple, Generic[T]):
-    """Ordered by time alone, so keys need no order of their own."""
+    """A key in a heap of expiration times. Entries are ordered by time alone, so keys need no order of their own.
+
+    Attributes:
+        expiration_time: Seconds, on whichever clock the heap's owner reads.
+        key: What expires then.
+
+    Example:
+        >>> min(HeapEntry(2.0, "late"), HeapEntry(1.0, None)).expiration_time
+        1.0
+    """
 
     expiration_time: DHTExpiration
     key: T

@@ -9,15 +9,36 @@ from tensorkeep.format import composite, paths, values
 
 
 class MSGPackSerializer:
-    """Nested plain values to MessagePack and back, with their types and without pickle."""
+    """Nested plain values to MessagePack and back, with their types and without pickle.
+
+    Example:
+        >>> MSGPackSerializer.loads(MSGPackSerializer.dumps({"shape": (2, 3)}))
+        {'shape': (2, 3)}
+    """
 
     @staticmethod
     def dumps(obj: Any) -> bytes:
+        """Encode a value as bytes.
+
+        Args:
+            obj: Plain values, nested in any way. Dataclasses, named tuples and enums become their plain data.
+
+        Raises:
+            UnsupportedError: It holds a tensor, an array, a generator, or an object that has no plain form.
+        """
         return values.encode(obj, _only_plain)
 
     @staticmethod
     def loads(buf: bytes) -> Any:
-        """Raises `CorruptError` for bytes that are no such message."""
+        """Decode a value. Nothing is imported or run.
+
+        Args:
+            buf: What `dumps` returned.
+
+        Raises:
+            CorruptError: The bytes are no such message.
+            UnsupportedError: The message names a dtype that this torch lacks.
+        """
         return values.decode(buf, _no_tensor, "The message")
 
 
