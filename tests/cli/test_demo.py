@@ -4,8 +4,8 @@ import tempfile
 from rich.console import Console
 
 from tensorkeep.cli.demo import run, story
-from tensorkeep.cli.demo.launch import Record
-from tensorkeep.cli.demo.messages import Plan
+from tensorkeep.cli.demo.launch import Report
+from tensorkeep.cli.demo.messages import Settings
 
 
 def test_demo_tears_a_save_resumes_bit_for_bit_and_leaves_nothing(tmp_path_factory, monkeypatch, capfd):
@@ -14,7 +14,7 @@ def test_demo_tears_a_save_resumes_bit_for_bit_and_leaves_nothing(tmp_path_facto
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.chdir(scratch)
 
-    code = run(Plan(steps=14, save_every=2, kill_at=8, batches_per_epoch=5, layers=2))
+    code = run(Settings(steps=14, save_every=2, kill_at=8, batches_per_epoch=5, layers=2))
 
     out, err = capfd.readouterr()
     assert code == 0, out + err
@@ -26,9 +26,9 @@ def test_demo_tears_a_save_resumes_bit_for_bit_and_leaves_nothing(tmp_path_facto
 
 
 def test_demo_fails_when_the_resumed_run_differs(capsys):
-    reference = Record(losses={1: 3.0, 2: 2.0, 3: 1.0}, weights_sha256="aa")
+    reference = Report(losses={1: 3.0, 2: 2.0, 3: 1.0}, weights_sha256="aa")
 
-    assert story._verdict(Console(), reference, Record(losses={2: 2.0, 3: 1.0}, weights_sha256="ab")) == 1
+    assert story._verdict(Console(), reference, Report(losses={2: 2.0, 3: 1.0}, weights_sha256="ab")) == 1
     assert "in its final weights" in capsys.readouterr().out
-    assert story._verdict(Console(), reference, Record(losses={2: 2.0, 3: 1.5}, weights_sha256="aa")) == 1
+    assert story._verdict(Console(), reference, Report(losses={2: 2.0, 3: 1.5}, weights_sha256="aa")) == 1
     assert "from step 3 on" in capsys.readouterr().out

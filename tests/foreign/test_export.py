@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tensorkeep as tk
-from tensorkeep.foreign.export import feed, output
+from tensorkeep.foreign.export import output, prefetch
 from tests.foreign import nets
 from tests.foreign.nets import command
 from tests.training import assert_same, flip, frozen
@@ -87,8 +87,8 @@ def test_dtype_casts_the_weights_and_not_integers_or_the_optimizer(spelling, ori
 
 @pytest.mark.parametrize("to", ["safetensors", "torch"])
 def test_tensors_of_every_size_cross_the_batches(to, root, out, monkeypatch):
-    monkeypatch.setattr(feed, "_BATCH", 256)
-    monkeypatch.setattr(output, "_SETTLE_EVERY", 4096)
+    monkeypatch.setattr(prefetch, "_BATCH", 256)
+    monkeypatch.setattr(output, "_SYNC_EVERY", 4096)
     kinds = [torch.uint8, torch.double, torch.bfloat16, torch.bool, torch.float8_e5m2, torch.cfloat]
     shapes = [(), (0, 2), (3,), (7, 11, 5), (256,)]
     weights = {f"{kind} {shape}": (torch.rand(shape) * 9).to(kind) for kind in kinds for shape in shapes}

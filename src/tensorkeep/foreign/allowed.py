@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tensorkeep.foreign import tensors
-from tensorkeep.foreign.regions import Held, Region
+from tensorkeep.foreign.regions import BytesRegion, Region
 from tensorkeep.foreign.tensors import View
 from tensorkeep.format import dtypes
 from tensorkeep.format.composite import Composite
@@ -24,6 +24,8 @@ class NotAllowed(Exception):
 
 @dataclass(frozen=True)
 class Storage:
+    """A torch storage that is still in its file."""
+
     region: Region
     dtype: torch.dtype
 
@@ -99,7 +101,7 @@ def array(data: Any, dtype: Any, shape: Any, order: str) -> Composite:
     if not isinstance(dtype, np.dtype) or order not in ("C", "F"):
         raise NotAllowed
     found = np.frombuffer(_raw(data), dtype).reshape(shape, order="F" if order == "F" else "C")
-    view = tensors.dense(Held(found.tobytes()), 0, torch.uint8, (found.nbytes,))
+    view = tensors.dense(BytesRegion(found.tobytes()), 0, torch.uint8, (found.nbytes,))
     return Composite("array", {"dtype": np.lib.format.dtype_to_descr(dtype), "shape": found.shape}, {"bytes": view})
 
 
@@ -109,7 +111,7 @@ def _scalar(dtype: Any, data: Any) -> Any:
     return np.frombuffer(_raw(data), dtype)[0]
 
 
-def _moment(data: Any, zone: Any = None) -> dt.datetime:
+def _datetime(data: Any, zone: Any = None) -> dt.datetime:
     if zone is not None:
         raise NotAllowed
     return dt.datetime(_raw(data))  # type: ignore[call-arg, arg-type]
@@ -142,7 +144,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.xrange": range,
     "datetime.timedelta": dt.timedelta,
     "datetime.date": lambda data: dt.date(_raw(data)),  # type: ignore[call-arg, arg-type]
-    "datetime.datetime": _moment,
+    "datetime.datetime": _datetime,
     **dict.fromkeys(("pathlib.PosixPath", "pathlib._local.PosixPath"), pathlib.Path),
     **dict.fromkeys(("pathlib.PurePosixPath", "pathlib._local.PurePosixPath"), pathlib.PurePosixPath),
     **dict.fromkeys(("pathlib.WindowsPath", "pathlib._local.WindowsPath"), pathlib.PureWindowsPath),

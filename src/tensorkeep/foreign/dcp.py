@@ -8,22 +8,22 @@ import torch
 
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.foreign import locate, pickles, regions, torch_file
-from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.interpret import Interpreter, Record
-from tensorkeep.foreign.regions import Cursor, File, Held, Part, Region
-from tensorkeep.foreign.tensors import Joined, Pieces, View
+from tensorkeep.foreign.folder import ForeignFolder
+from tensorkeep.foreign.interpret import PickledObject, interpret
+from tensorkeep.foreign.regions import BytesRegion, Cursor, FileRegion, Region, Slice
+from tensorkeep.foreign.tensors import JoinedTensor, Pieces, View
 from tensorkeep.format import boxes, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Tree
 from tensorkeep.format.values import NESTING_LIMIT
 
 # Lightning keeps here what is neither module nor optimizer.
-_BESIDE = "meta.pt"
+_LIGHTNING_META = "meta.pt"
 _ZSTANDARD = "stream.zstd/1"
 _DEEPEST = NESTING_LIMIT - 10
 
 
-def read(folder: Folder) -> Tree:
+def read(folder: ForeignFolder) -> Tree:
     if locate.DCP_INDEX not in folder.listing.files:
         raise CorruptError(
             f"{folder.store.location}/{locate.DCP_INDEX} is missing: the save did not finish, or a copy left out "
@@ -32,34 +32,36 @@ def read(folder: Folder) -> Tree:
     index = folder.file(locate.DCP_INDEX)
     with regions.parsing(index.where):
         parsed = pickles.parse(io.BytesIO(regions.contents(index, index.where, folder.cursor)))
-        metadata = Interpreter(parsed, lambda _: None, records=("torch.distributed.",)).run().state
+        metadata = interpret(parsed, lambda _: None, wanted=("torch.distributed.",)).state
         items = _Items(folder, metadata["storage_data"])
         places = metadata.get("planner_data") or {}
         nested: Tree = {}
         for name, described in metadata["state_dict_metadata"].items():
             is_tensor = "chunks" in (described.state or ())
             _put(nested, places.get(name, (name,)), items.tensor(name, described) if is_tensor else items.value(name))
-        nested = dict(_mend(nested))
-    if _BESIDE in folder.listing.files and isinstance(beside := folder.values(_BESIDE), dict):
+        nested = dict(_unflatten(nested))
+    if _LIGHTNING_META in folder.listing.files and isinstance(beside := folder.values(_LIGHTNING_META), dict):
         return {**beside, **nested}
     return nested
 
 
 class _Items:
-    def __init__(self, folder: Folder, storage: dict[Record, Record]) -> None:
+    """Where each value and chunk lies. The opening thread makes it, and reading threads look chunks up in it."""
+
+    def __init__(self, folder: ForeignFolder, storage: dict[PickledObject, PickledObject]) -> None:
         self._cursor = folder.cursor
-        self._places: dict[tuple[str, tuple[int, ...]], tuple[File, dict[str, Any]]] = {}
+        self._places: dict[tuple[str, tuple[int, ...]], tuple[FileRegion, dict[str, Any]]] = {}
         file_named = cache(folder.file)
         for key, info in storage.items():
             file, end = file_named(info.state["relative_path"]), info.state["offset"] + info.state["length"]
             if end > file.size:
-                raise regions.cut_short(file.where, file.size, end)
+                raise file.cut_short(end)
             self._places[key.state["fqn"], tuple(key.state.get("offset") or ())] = file, info.state
 
     def value(self, name: str) -> Any:
         return self._item(name, (), self._cursor)
 
-    def tensor(self, name: str, described: Record) -> Joined:
+    def tensor(self, name: str, described: PickledObject) -> JoinedTensor:
         properties, shape = described.state["properties"].state, tuple(torch.Size(described.state["size"]))
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         listed = (Box(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in described.state["chunks"])
@@ -74,7 +76,7 @@ class _Items:
         def pieces() -> Pieces:
             return [(box, partial(self._chunk, name, box, dtype, [])) for box in chunks]
 
-        return Joined(dtype, shape, pieces)
+        return JoinedTensor(dtype, shape, pieces)
 
     def _chunk(self, name: str, box: Box, dtype: torch.dtype, known: list[View], cursor: Cursor) -> View:
         view = known[0] if known else self._item(name, box.offset, cursor)
@@ -87,7 +89,7 @@ class _Items:
 
     def _item(self, name: str, offset: tuple[int, ...], cursor: Cursor) -> Any:
         file, info = self._places[name, offset]
-        item: Region = Part(file, info["offset"], info["length"])
+        item: Region = Slice(file, info["offset"], info["length"])
         with regions.parsing(file.where):
             for transform in reversed(info.get("transform_descriptors") or ()):
                 item = _decompress(item, transform, file.where, cursor)
@@ -104,7 +106,7 @@ def _decompress(item: Region, transform: str, where: str, cursor: Cursor) -> Reg
     if transform != _ZSTANDARD:
         raise UnsupportedError(f"{where} was written with the extension {transform}. Only {_ZSTANDARD} is read here.")
     reader = zstandard.ZstdDecompressor().stream_reader(item.read(0, item.size, cursor), read_across_frames=True)
-    return Held(reader.readall())
+    return BytesRegion(reader.readall())
 
 
 def _put(node: Tree, keys: tuple[Any, ...], value: Any) -> None:
@@ -115,11 +117,11 @@ def _put(node: Tree, keys: tuple[Any, ...], value: Any) -> None:
     node[keys[-1]] = value
 
 
-def _mend(node: Any) -> Any:
+def _unflatten(node: Any) -> Any:
     """Undo what flattening did: only a list's positions are numbers, and empty dicts are gone."""
     if type(node) is not dict or not node:
         return node
-    node = {key: _mend(item) for key, item in node.items()}
+    node = {key: _unflatten(item) for key, item in node.items()}
     if all(type(key) is int for key in node) and max(node) < len(node) + 1024:
         return [node.get(position, {}) for position in range(max(node) + 1)]
     if "param_groups" in node and tree.is_optimizer(whole := {"state": {}} | node):

@@ -6,8 +6,8 @@ from typing import Any
 
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.foreign import masters, regions, zero
-from tensorkeep.foreign.folder import Folder
-from tensorkeep.foreign.tensors import Lazy, View
+from tensorkeep.foreign.folder import ForeignFolder
+from tensorkeep.foreign.tensors import LazyTensor, View
 from tensorkeep.foreign.zero import Partition, Shapes
 from tensorkeep.format import tree
 from tensorkeep.format.tree import Tree
@@ -25,7 +25,7 @@ _OWN_KEYS = {
 }
 
 
-def read(folder: Folder) -> tuple[Tree, Any]:
+def read(folder: ForeignFolder) -> tuple[Tree, Any]:
     """The entries, and the step."""
     files, where = folder.listing.files, folder.store.location
     if parallel := [name for name in files if _PARALLEL.search(name)]:
@@ -43,7 +43,7 @@ def read(folder: Folder) -> tuple[Tree, Any]:
         elif optimizer is not None and not tree.is_optimizer(optimizer):
             model, optimizer = _mixed_precision(folder, saved)
         if is_sharded:
-            model = _without_hollow(model, saved)
+            model = _without_unsaved(model, saved)
         entries = {"model": model, "optimizer": optimizer, "scheduler": saved.get("lr_scheduler")}
         entries = {key: entry for key, entry in entries.items() if entry is not None}
         rest = {key: value for key, value in saved.items() if key not in _OWN_KEYS and key not in entries}
@@ -54,7 +54,7 @@ def _model_file(rank: int) -> str:
     return f"zero_pp_rank_{rank}_{_MODEL}"
 
 
-def _partitions(folder: Folder, saved: Tree) -> list[Tree]:
+def _partitions(folder: ForeignFolder, saved: Tree) -> list[Tree]:
     found = next(filter(None, map(_PARTITION.fullmatch, sorted(folder.listing.files))), None)
     if found is None:
         raise CorruptError(
@@ -71,7 +71,7 @@ def _partitions(folder: Folder, saved: Tree) -> list[Tree]:
     return [first, *map(partition, range(1, max(count) if isinstance(count, list) else count))]
 
 
-def _zero(folder: Folder, saved: Tree, is_sharded: bool) -> tuple[dict[str, Lazy], Tree]:
+def _zero(folder: ForeignFolder, saved: Tree, is_sharded: bool) -> tuple[dict[str, LazyTensor], Tree]:
     listed = saved["param_shapes"]
     groups = [_shapes(shapes) for shapes in (listed if isinstance(listed, list) else [listed])]
     ranks = _partitions(folder, saved)
@@ -86,11 +86,11 @@ def _zero(folder: Folder, saved: Tree, is_sharded: bool) -> tuple[dict[str, Lazy
             partitions.append(Partition(own, [rank[inner]["state"].get(at, {}) for at in range(len(own))]))
     if is_sharded:
         flat = zero.sub_groups(groups, partitions[0], len(ranks))
-        weights, state = zero.consolidate(partitions, lambda flats, at: zero.side_by_side(flats, flat[at]))
+        weights, state = zero.consolidate(partitions, lambda flats, at: zero.join_zero3(flats, flat[at]))
         weights |= _frozen(folder, saved, len(ranks))
     else:
         gaps = ranks[0].get("param_alignment_paddings") or [None] * len(groups)
-        weights, state = zero.consolidate(partitions, lambda flats, at: zero.end_to_end(flats, groups[at], gaps[at]))
+        weights, state = zero.consolidate(partitions, lambda flats, at: zero.join_zero12(flats, groups[at], gaps[at]))
     settings = _settings(ranks[0][inner], groups)
     options = saved.get("ds_config")
     if (
@@ -120,17 +120,17 @@ def _settings(optimizer: Any, groups: list[Shapes]) -> list[Tree]:
     return named
 
 
-def _frozen(folder: Folder, saved: Tree, ranks: int) -> dict[str, Lazy]:
+def _frozen(folder: ForeignFolder, saved: Tree, ranks: int) -> dict[str, LazyTensor]:
     shapes = _shapes(saved.get("frozen_param_shapes") or {})
     others = (folder.values(_model_file(rank)) for rank in range(1, ranks if shapes else 0))
     fragments = [values.get("frozen_param_fragments") or {} for values in (saved, *others)]
-    found: dict[str, Lazy] = {}
+    found: dict[str, LazyTensor] = {}
     for name, shape in shapes.items():
-        found |= zero.side_by_side([rank[name] for rank in fragments], {name: shape})
+        found |= zero.join_zero3([rank[name] for rank in fragments], {name: shape})
     return found
 
 
-def _with_masters(model: Tree, weights: dict[str, Lazy], shared: dict[str, str]) -> Tree:
+def _with_masters(model: Tree, weights: dict[str, LazyTensor], shared: dict[str, str]) -> Tree:
     result = OrderedDict(model)
     vars(result).update(getattr(model, "__dict__", {}))
     # Where the module was saved whole, its ties show in it too.
@@ -145,7 +145,7 @@ def _has_data(value: Any) -> bool:
     return isinstance(value, View) and value.count > 0
 
 
-def _without_hollow(model: Tree, saved: Tree) -> Tree:
+def _without_unsaved(model: Tree, saved: Tree) -> Tree:
     """At ZeRO 3 the module has an empty tensor for each parameter. One that is still so was not saved."""
     buffers = set(saved.get("buffer_names") or ())
     for name in [name for name, view in model.items() if isinstance(view, View) and view.shape == (0,)]:
@@ -154,7 +154,7 @@ def _without_hollow(model: Tree, saved: Tree) -> Tree:
     return model
 
 
-def _mixed_precision(folder: Folder, saved: Tree) -> tuple[Tree, Tree | None]:
+def _mixed_precision(folder: ForeignFolder, saved: Tree) -> tuple[Tree, Tree | None]:
     try:
         weights, optimizer = masters.by_name(saved, folder.cursor)
     except masters.Unmatched:

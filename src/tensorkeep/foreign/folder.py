@@ -9,8 +9,8 @@ import msgspec
 
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.foreign import regions, safetensors_file, torch_file
-from tensorkeep.foreign.regions import Cursor, File
-from tensorkeep.storage.store import Listing, Store
+from tensorkeep.foreign.regions import Cursor, FileRegion
+from tensorkeep.storage.store import Listing, Readable
 
 _OTHER_KINDS = {
     b"GGUF": "a GGUF file",
@@ -23,30 +23,32 @@ _OTHER_KINDS = {
 }
 
 
-class Folder:
-    def __init__(self, store: Store, cursor: Cursor) -> None:
+class ForeignFolder:
+    """A folder and its listing, for the one thread that opens a checkpoint."""
+
+    def __init__(self, store: Readable, cursor: Cursor) -> None:
         self.store, self.cursor = store, cursor
 
     @cached_property
     def listing(self) -> Listing:
         return self.store.list()
 
-    def child(self, name: str) -> "Folder":
-        return Folder(self.store.child(self._plain(name)), self.cursor)
+    def child(self, name: str) -> "ForeignFolder":
+        return ForeignFolder(self.store.child(self._plain(name)), self.cursor)
 
     def _plain(self, name: str) -> str:
         if name in ("", ".", "..") or any(character in name for character in "/\\\0"):
             raise CorruptError(f"{self.store.location} is damaged: it names {name[:200]!r}, which is not in the folder")
         return name
 
-    def file(self, name: str) -> File:
+    def file(self, name: str) -> FileRegion:
         """A file that is there, and is more than a stand-in for itself."""
-        file = File(self.store, self._plain(name))
+        file = FileRegion(self.store, self._plain(name))
         if file.size < 1024 and self._head(file).startswith(b"version https://git-lfs"):
             raise CorruptError(f"{file.where} is a Git LFS pointer, not the file itself. Run `git lfs pull`")
         return file
 
-    def _head(self, file: File) -> bytes:
+    def _head(self, file: FileRegion) -> bytes:
         return bytes(file.read(0, min(file.size, 32), self.cursor))
 
     @contextmanager
@@ -62,11 +64,11 @@ class Folder:
         head = self._head(file)
         with regions.parsing(file.where):
             if safetensors_file.is_start(head):
-                return safetensors_file.read(file, file.where, self.cursor)
+                return safetensors_file.read(file, self.cursor)
             if head.startswith(torch_file.ZIP_MAGIC):
                 return torch_file.read_zip(file, file.where, self.cursor)
             if torch_file.LEGACY_MAGIC in head:
-                return torch_file.read_legacy(file, file.where, self.cursor)
+                return torch_file.read_legacy(file, self.cursor)
         if (file.size < 16 and not head.decode("latin1").strip().isprintable()) or not head:
             raise CorruptError(f"{file.where} is {'cut short' if head else 'empty'}: it has {file.size} bytes")
         kind = next((kind for start, kind in _OTHER_KINDS.items() if head.startswith(start)), "a file of another kind")

@@ -20,27 +20,29 @@ _DEEPEST = NESTING_LIMIT - 4
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class PickledObject:
     """The attributes of an object of a class that the caller has asked for."""
 
     state: Any
 
 
-class Interpreter:
-    """`outside` finds a storage by its id. Classes whose names start with `records` become a `Record`."""
+def interpret(parsed: Parsed, outside: Callable[[Any], Any] | None = None, wanted: tuple[str, ...] = ()) -> Any:
+    """`outside` finds a storage by its id. An object whose class starts with `wanted` becomes a `PickledObject`."""
+    return _Interpreter(parsed, outside, wanted).value(parsed.root)
 
-    def __init__(self, parsed: Parsed, outside: Callable[[Any], Any], records: tuple[str, ...] = ()) -> None:
-        self._root, self._outside, self._records = parsed.root, outside, records
+
+class _Interpreter:
+    """One thread's walk through one pickle: what it has made, and how much more it may."""
+
+    def __init__(self, parsed: Parsed, outside: Callable[[Any], Any] | None, wanted: tuple[str, ...]) -> None:
+        self._outside, self._wanted = outside, wanted
         # A few bytes of references to references can stand for more values than fit in memory.
         self._budget = 300_000 + 50 * parsed.opcodes
         self._open: set[int] = set()
         self._made: dict[int, Any] = {}
         self._met: set[int] = set()
 
-    def run(self) -> Any:
-        return self._value(self._root)
-
-    def _value(self, node: Any) -> Any:
+    def value(self, node: Any) -> Any:
         self._spend(1)
         if isinstance(node, Name):
             return allowed.CONSTANTS.get(node.text) or placeholder(node.text)
@@ -52,7 +54,7 @@ class Interpreter:
             return placeholder("a value that contains itself")
         with self._inside(node):
             if isinstance(node, tuple):
-                return tuple([self._value(item) for item in node])
+                return tuple([self.value(item) for item in node])
             try:
                 return self._call(node)
             except NotAllowed:
@@ -83,10 +85,12 @@ class Interpreter:
     def _argument(self, node: Any) -> Any:
         """Storages and NumPy's dtypes are parts of other values, and no values of their own."""
         if isinstance(node, Call) and node.target == OUTSIDE:
+            if self._outside is None:
+                raise NotAllowed
             return self._outside(node.args)
         if isinstance(node, Call) and _name(node) == "numpy.dtype":
             return allowed.numpy_dtype(node.args[0], node.state)
-        value = self._value(node)
+        value = self.value(node)
         if isinstance(value, range | np.generic):
             raise NotAllowed
         return value
@@ -109,23 +113,23 @@ class Interpreter:
         if name == "collections.defaultdict":
             return defaultdict(allowed.FACTORIES.get(_name(Call(*args[:1] or [None]))), self._pairs(call))
         if name in allowed.NAMESPACES:
-            return self._value(call.state) or {}
-        if name.startswith(self._records):
-            return Record(self._value(call.state))
+            return self.value(call.state) or {}
+        if name.startswith(self._wanted):
+            return PickledObject(self.value(call.state))
         return self._unknown(name, call)
 
     def _pairs(self, call: Call) -> dict[Any, Any]:
-        values = [self._value(item) for item in call.pairs]
+        values = [self.value(item) for item in call.pairs]
         return dict(zip(values[::2], values[1::2], strict=True))
 
     def _collection(self, kind: Any, call: Call) -> Any:
         given = self._argument(call.args[0]) if call.args else ()
-        items = [*given, *[self._value(item) for item in call.items]]
+        items = [*given, *[self.value(item) for item in call.items]]
         return deque(items, *call.args[1:2]) if kind is deque else kind(items)
 
     def _mapping(self, kind: Any, call: Call) -> Any:
         mapping = kind(dict(self._argument(call.args[0]) if call.args else ()) | self._pairs(call))
-        if kind is OrderedDict and isinstance(metadata := self._value(_attributes(call).get("_metadata")), dict):
+        if kind is OrderedDict and isinstance(metadata := self.value(_attributes(call).get("_metadata")), dict):
             vars(mapping)["_metadata"] = metadata
         return mapping
 
@@ -140,8 +144,8 @@ class Interpreter:
 
     def _state_dict(self, module: Any, prefix: str) -> list[tuple[str, Any]]:
         attributes = _attributes(module)
-        transient = self._value(attributes.get("_non_persistent_buffers_set", ()))
-        own = self._value(attributes["_parameters"]) | self._value(attributes["_buffers"])
+        transient = self.value(attributes.get("_non_persistent_buffers_set", ()))
+        own = self.value(attributes["_parameters"]) | self.value(attributes["_buffers"])
         found = [(prefix + key, value) for key, value in own.items() if value is not None and key not in transient]
         with self._inside(attributes):
             for key, child in _entries(attributes["_modules"]).items():

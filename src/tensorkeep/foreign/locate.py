@@ -9,15 +9,15 @@ import msgspec
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Listing, Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Listing, Readable
 
 DCP_INDEX = ".metadata"
 # DeepSpeed's note of the folder that it saved last.
 LATEST = "latest"
 # The files of Accelerate and Transformers, and the folders in which they keep sharded state.
-PART = re.compile(
+_COMPONENT = re.compile(
     r"(?P<kind>(?:adapter_|diffusion_pytorch_|pytorch_)?model|optimizer|scheduler|scaler|custom_checkpoint)"
     r"(?:_fsdp)?(?:_(?P<number>\d+))?(?P<shard>-\d+-of-\d+)?"
     r"(?:\.(?P<suffix>safetensors|bin|pt|pkl)(?P<index>\.index\.json)?)?"
@@ -26,7 +26,9 @@ PART = re.compile(
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|bin|safetensors|pth\.tar|pt\.tar)$")
 _INDEX = re.compile(r"\.(safetensors|bin)\.index\.json$")
 # A root may hold the user's own tensors, such as vocab.pt. These words mark a file or folder as a checkpoint.
-_TELLING = re.compile(r"checkpoint|ckpt|model|weights|snapshot|step|epoch|iter|last|latest|best|^\d+(\.|$)", re.I)
+_CHECKPOINT_WORD = re.compile(
+    r"checkpoint|ckpt|model|weights|snapshot|step|epoch|iter|last|latest|best|^\d+(\.|$)", re.I
+)
 # The number of a rank or a seed says nothing about which checkpoint is newer.
 _NUMBER = re.compile(r"(?:rank|shard|seed|fold)[_=-]?\d+|(\d+\.\d+|\d+)")
 
@@ -41,7 +43,7 @@ class Found(msgspec.Struct, frozen=True):
     # The step that was asked for, where no name could show that this is the one.
     step: int | None = None
 
-    def folder(self, store: Store, place: Place) -> Store:
+    def folder(self, store: Readable, place: Place) -> Readable:
         if self.is_itself:
             return _parent(store, place)[0]
         for name in self.below:
@@ -49,14 +51,14 @@ class Found(msgspec.Struct, frozen=True):
         return store
 
 
-def _parent(store: Store, place: Place) -> tuple[Store, str]:
+def _parent(store: Readable, place: Place) -> tuple[Readable, str]:
     if isinstance(store, LocalStore):
         return LocalStore(store.path.parent), store.path.name
     above, _, name = store.location.rpartition("/")
     return place.resolve(above), name
 
 
-def is_local_file(store: Store) -> bool:
+def is_local_file(store: Readable) -> bool:
     return isinstance(store, LocalStore) and os.path.isfile(store.path)
 
 
@@ -89,35 +91,33 @@ def is_deepspeed(listing: Listing) -> bool:
     return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in listing.files)
 
 
-def has_latest(listing: Listing) -> bool:
-    return LATEST in listing.files
-
-
-def parts(listing: Listing) -> list[re.Match[str]]:
-    files = [match for match in map(PART.fullmatch, listing.files) if match and match["suffix"]]
+def components(listing: Listing) -> list[re.Match[str]]:
+    files = [match for match in map(_COMPONENT.fullmatch, listing.files) if match and match["suffix"]]
     # Among folders, a plain `model` or `optimizer` may be anything.
-    folders = [match for name in listing.folders if "_" in name and (match := PART.fullmatch(name))]
+    folders = [match for name in listing.folders if "_" in name and (match := _COMPONENT.fullmatch(name))]
     is_accelerate = any(name.startswith(("random_states_", "rng_state")) for name in listing.files)
     # No tool calls its weights model.pt, so that is a file of the user's own making, with any entries.
     return [m for m in files if not (m["kind"].endswith("model") and m["suffix"] == "pt")] + folders * is_accelerate
 
 
 def _is_checkpoint(listing: Listing) -> bool:
-    has_weights = any(match["kind"].endswith("model") for match in parts(listing))
+    has_weights = any(match["kind"].endswith("model") for match in components(listing))
     is_trainer = any(name in listing.files for name in ("trainer_state.json", "random_states_0.pkl"))
-    return is_dcp(listing) or is_deepspeed(listing) or has_weights or (is_trainer and bool(parts(listing)))
+    return is_dcp(listing) or is_deepspeed(listing) or has_weights or (is_trainer and bool(components(listing)))
 
 
-def _within(store: Store, listing: Listing, number: int | None, depth: int = 0) -> Found | None:
+def _within(store: Readable, listing: Listing, number: int | None, depth: int = 0) -> Found | None:
     if any(map(manifest.attempt_of, listing.files)):
         return None
-    is_checkpoint = _is_checkpoint(listing) or has_latest(listing)
+    is_checkpoint = _is_checkpoint(listing) or LATEST in listing.files
     # Beside its numbered checkpoints, a Trainer's output folder has the final weights alone.
     has_more = "training_args.bin" in listing.files and "optimizer.pt" not in listing.files
     if is_checkpoint and number is None and not has_more:
         return Found()
-    folders = [name for name in listing.folders if _TELLING.search(name) and _NUMBER.search(name)] * (depth < 2)
-    files = [name for name in listing.files if _SUFFIX.search(name) and _TELLING.search(name)] * (not is_checkpoint)
+    folders = [name for name in listing.folders if _CHECKPOINT_WORD.search(name) and _NUMBER.search(name)] * (depth < 2)
+    files = [name for name in listing.files if _SUFFIX.search(name) and _CHECKPOINT_WORD.search(name)] * (
+        not is_checkpoint
+    )
     if not is_checkpoint and (indexes := [name for name in listing.files if _INDEX.search(name)]):
         files = indexes
     if "last.ckpt" in (*files, *listing.folders) and number is None:
@@ -150,7 +150,7 @@ def _series(names: Sequence[str]) -> list[list[str]]:
     return list(found.values())
 
 
-def _newest(store: Store, names: list[str], number: int | None) -> str:
+def _newest(store: Readable, names: list[str], number: int | None) -> str:
     if len(names) > 1 and "-of-" in names[0]:
         raise CorruptError(f"The index of the shards in {store.location}, a file *.index.json, is missing")
     fitting = names if number is None or len(names) == 1 else [name for name in names if _numbers(name)[-1] == number]

@@ -9,7 +9,7 @@ import torch
 
 from tensorkeep.foreign import tensors, zero
 from tensorkeep.foreign.regions import Cursor
-from tensorkeep.foreign.tensors import Lazy, View
+from tensorkeep.foreign.tensors import LazyTensor, View
 from tensorkeep.foreign.zero import Partition, Shapes
 from tensorkeep.format.tree import Tree
 
@@ -49,7 +49,7 @@ def _owners(masters: Sequence[View], free: dict[str, View], is_flat: bool, curso
     return found
 
 
-def by_name(saved: Tree, cursor: Cursor) -> tuple[dict[str, Lazy], Tree]:
+def by_name(saved: Tree, cursor: Cursor) -> tuple[dict[str, LazyTensor], Tree]:
     """The master weights and the optimizer, from the model's file."""
     wrapper, buffers = saved["optimizer"], set(saved.get("buffer_names") or ())
     weights = {name: view for name, view in saved["module"].items() if isinstance(view, View) and view.count}
@@ -58,10 +58,10 @@ def by_name(saved: Tree, cursor: Cursor) -> tuple[dict[str, Lazy], Tree]:
     inner, is_flat = wrapper["optimizer_state_dict"], "fp32_groups_flat" in wrapper
     listed = [[flat] for flat in wrapper["fp32_groups_flat"]] if is_flat else wrapper["fp32_groups"]
     groups = [_owners(masters, free, is_flat, cursor) for masters in listed]
-    found: dict[str, Lazy]
+    found: dict[str, LazyTensor]
     if is_flat:
         whole = Partition(wrapper["fp32_groups_flat"], [inner["state"].get(at, {}) for at in range(len(groups))])
-        found, state = zero.consolidate([whole], lambda flats, at: zero.end_to_end(flats, groups[at]))
+        found, state = zero.consolidate([whole], lambda flats, at: zero.join_zero12(flats, groups[at]))
     else:
         names = [name for shapes in groups for name in shapes]
         found = dict(zip(names, (master for masters in listed for master in masters), strict=True))

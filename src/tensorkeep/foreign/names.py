@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkeep.foreign.tensors import Joined, View
+from tensorkeep.foreign.tensors import JoinedTensor, View
 from tensorkeep.format import paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
@@ -20,7 +20,7 @@ def is_state_dict(node: Any) -> bool:
     if hasattr(node, "_metadata"):
         return True
     rest = [item for key, item in node.items() if not key.endswith("_extra_state") and not is_placeholder(item)]
-    return bool(rest) and all(isinstance(item, View | Joined | Stored | Composite) for item in rest)
+    return bool(rest) and all(isinstance(item, View | JoinedTensor | Stored | Composite) for item in rest)
 
 
 def state_dicts(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tree]]:

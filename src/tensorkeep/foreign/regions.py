@@ -1,23 +1,22 @@
-"""Stretches of bytes in other tools' files: a file, a part of one, or what a compressed part unpacks to."""
+"""Stretches of bytes in other tools' files: a file, a slice of one, or bytes in memory."""
 
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Protocol, Self
 
-import numpy as np
-
-from tensorkeep.devices import memory
+from tensorkeep.devices.arena import Slot
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import PAGE, Reader, Store
+from tensorkeep.storage.store import PAGE, Readable, Reader
 
 
 class Region(Protocol):
+    """Bytes that any thread can read, each with a cursor of its own."""
+
     @property
     def size(self) -> int: ...
 
@@ -29,16 +28,15 @@ class Cursor:
     """One thread's means of reading: the file that it read last, still open, and memory to read into."""
 
     def __init__(self) -> None:
-        self._open: tuple[File, Reader] | None = None
+        self._open: tuple[FileRegion, Reader] | None = None
         self._scratch = memoryview(b"")
 
-    def read(self, file: "File", offset: int, length: int) -> memoryview:
+    def read(self, file: "FileRegion", offset: int, length: int) -> memoryview:
         if self._open is None or self._open[0] is not file:
             self.close()
             self._open = file, file.open()
         if len(self._scratch) < length + 2 * PAGE:
-            room = np.empty(length + 3 * PAGE, np.uint8).data
-            self._scratch = room[-memory.address(room) % PAGE :][: length + 2 * PAGE]
+            self._scratch = Slot(length + 2 * PAGE).view
         return self._open[1].read(offset, length, self._scratch)
 
     def close(self) -> None:
@@ -53,8 +51,10 @@ class Cursor:
         self.close()
 
 
-class File:
-    def __init__(self, store: Store, name: str) -> None:
+class FileRegion:
+    """A whole file, which must stay as it was when this was made. Any thread may read it."""
+
+    def __init__(self, store: Readable, name: str) -> None:
         self.where = f"{store.location}/{name}"
         self._store, self._name = store, name
         self._version: object = None
@@ -77,12 +77,17 @@ class File:
 
     def read(self, offset: int, length: int, cursor: Cursor) -> memoryview:
         if offset + length > self.size or len(data := cursor.read(self, offset, length)) < length:
-            raise cut_short(self.where, self.size, offset + length)
+            raise self.cut_short(offset + length)
         return data
+
+    def cut_short(self, wanted: int) -> CorruptError:
+        return CorruptError(f"{self.where} is cut short: it has {self.size} bytes, and needs {wanted} or more")
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Slice:
+    """`size` bytes of another region, from `start` on."""
+
     whole: Region
     start: int
     size: int
@@ -94,7 +99,7 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class BytesRegion:
     """Bytes that are in memory."""
 
     data: bytes
@@ -107,27 +112,9 @@ class Held:
         return memoryview(self.data)[offset : offset + length]
 
 
-class Unpacked:
-    """Compressed bytes can only be read from their start, so the last few are kept whole."""
-
-    def __init__(self, size: int, unpack: Callable[[], bytes], recent: "Recent") -> None:
-        self.size, self._unpack, self._recent = size, unpack, recent
-
-    def read(self, offset: int, length: int, cursor: Cursor) -> memoryview:
-        data = self._recent(self._unpack)
-        if len(data) != self.size:
-            raise ValueError("a compressed record has another size than it says")
-        return memoryview(data)[offset : offset + length]
-
-
-Recent = Callable[[Callable[[], bytes]], bytes]
-
-
-def recent() -> Recent:
-    return lru_cache(maxsize=2)(lambda unpack: unpack())
-
-
 class _Raw(io.RawIOBase):
+    """A position in a region, for the thread whose cursor it has."""
+
     def __init__(self, region: Region, cursor: Cursor) -> None:
         self._region, self._cursor, self._at = region, cursor, 0
 
@@ -151,8 +138,8 @@ class _Raw(io.RawIOBase):
         return length
 
 
-class Stream(io.BufferedReader):
-    """A region as a file, for parsers that want one."""
+class RegionStream(io.BufferedReader):
+    """A region as a file, for parsers that want one, on the thread whose cursor it has."""
 
     def __init__(self, region: Region, cursor: Cursor) -> None:
         super().__init__(_Raw(region, cursor), 1 << 16)
@@ -168,10 +155,6 @@ def contents(region: Region, where: str, cursor: Cursor) -> bytes:
     if region.size > METADATA_LIMIT:
         raise CorruptError(f"{where} has {region.size} bytes of metadata, over the limit of 1 GiB")
     return bytes(region.read(0, region.size, cursor))
-
-
-def cut_short(where: str, size: int, wanted: int) -> CorruptError:
-    return CorruptError(f"{where} is cut short: it has {size} bytes, and needs {wanted} or more")
 
 
 @contextmanager

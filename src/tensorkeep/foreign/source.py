@@ -8,9 +8,9 @@ import torch
 
 from tensorkeep.devices.arena import BLOCK
 from tensorkeep.foreign import names, regions, tensors, tools
-from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.foreign.regions import Cursor
-from tensorkeep.foreign.tensors import Joined, Lazy, View
+from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.composite import Composite
@@ -18,24 +18,27 @@ from tensorkeep.format.placeholders import placeholders
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.runtime import log
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
 
 Task = TypeVar("Task")
 
 
 class Foreign:
-    """`file` is a name in `store`, or `None` if the whole folder is the checkpoint."""
+    """An opened checkpoint: its tree, and where each tensor lies. Nothing changes later, so any thread may read.
+
+    `file` is a name in `store`, or `None` if the whole folder is the checkpoint.
+    """
 
     # Whatever wrote it, it has one version of each value.
     ranks = 1
     per_rank: Sequence[str] = ()
 
-    def __init__(self, store: Store, file: str | None, location: str) -> None:
+    def __init__(self, store: Readable, file: str | None, location: str) -> None:
         self.location, self._threads = location, store.threads
-        self._tensors: dict[str, Lazy] = {}
-        self._handles: dict[Lazy, Stored] = {}
+        self._tensors: dict[str, LazyTensor] = {}
+        self._handles: dict[LazyTensor, Stored] = {}
         with Cursor() as cursor, regions.parsing(location):
-            contents = tools.read(Folder(store, cursor), file)
+            contents = tools.read(ForeignFolder(store, cursor), file)
             self._tree: Tree = tree.transform(names.normalise(contents.entries), self._handle)
         self.tool, self.step = contents.tool, contents.step
         unread = [f"{paths.join(k)} {found[0]}" for k, leaf in tree.leaves(self._tree) if (found := placeholders(leaf))]
@@ -51,7 +54,7 @@ class Foreign:
             if not all(isinstance(part, Stored) for part in parts.values()):
                 raise ValueError(f"a part of a {leaf.kind} value is no tensor")
             return Composite(leaf.kind, leaf.about, parts)
-        if not isinstance(leaf, View | Joined):
+        if not isinstance(leaf, View | JoinedTensor):
             return leaf
         if leaf not in self._handles:
             name = f"tensor {len(self._handles)}"
@@ -71,7 +74,11 @@ class Foreign:
         wanted: list[tuple[Callable[[Cursor], View], Box, torch.Tensor]] = []
         for read in reads:
             lazy = self._tensors[read.stored.name]
-            pieces = lazy.pieces if isinstance(lazy, Joined) else [(boxes.whole(lazy.shape), tensors.at_hand(lazy))]
+            pieces = (
+                lazy.pieces
+                if isinstance(lazy, JoinedTensor)
+                else [(boxes.whole(lazy.shape), tensors.already_found(lazy))]
+            )
             for box, find in pieces:
                 if overlap := box.overlap(read.box):
                     inside = tuple(at - base for at, base in zip(overlap.offset, box.offset, strict=True))
@@ -86,10 +93,10 @@ class Foreign:
             else:
                 large.extend(view.tiles(into))
 
-        self._share_out(wanted, begin)
-        self._share_out(large, lambda tile, cursor: tile[0].read(tile[1], cursor))
+        self._in_parallel(wanted, begin)
+        self._in_parallel(large, lambda tile, cursor: tile[0].read(tile[1], cursor))
 
-    def _share_out(self, tasks: Sequence[Task], work: Callable[[Task, Cursor], None]) -> None:
+    def _in_parallel(self, tasks: Sequence[Task], work: Callable[[Task, Cursor], None]) -> None:
         cursors: dict[int, Cursor] = {}
         try:
             with regions.parsing(self.location):

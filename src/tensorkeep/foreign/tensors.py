@@ -67,7 +67,7 @@ class View:
 
     def read(self, into: torch.Tensor, cursor: Cursor) -> None:
         data = self.region.read(self.start, self.span, cursor)
-        is_plain = self.strides == row_by_row(self.shape) and not self.is_conj and not self.is_neg
+        is_plain = self.strides == contiguous_strides(self.shape) and not self.is_conj and not self.is_neg
         if is_plain and into.dtype == self.dtype and memory.is_flat(into):
             memory.move(into.data_ptr(), memory.address(data), len(data))
             return
@@ -80,7 +80,7 @@ Pieces = list[tuple[Box, Callable[[Cursor], View]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Joined:
+class JoinedTensor:
     """A tensor that ranks wrote in pieces. They are worked out when it is first read: there may be millions."""
 
     dtype: torch.dtype
@@ -92,18 +92,18 @@ class Joined:
         return self.find()
 
 
-Lazy = View | Joined
+LazyTensor = View | JoinedTensor
 
 
-def row_by_row(shape: Shape) -> Shape:
+def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def dense(region: Region, start: int, dtype: torch.dtype, shape: Shape) -> View:
-    return View(region, start, dtype, shape, row_by_row(shape))
+    return View(region, start, dtype, shape, contiguous_strides(shape))
 
 
-def at_hand(view: View) -> Callable[[Cursor], View]:
+def already_found(view: View) -> Callable[[Cursor], View]:
     return lambda _: view
 
 
@@ -114,7 +114,7 @@ def concatenated(flats: Sequence[View], start: int, shape: Shape) -> Pieces:
         at = max(low, 0)
         for box in whole.runs(at, min(low + flat.count, whole.volume)):
             view = dense(flat.region, flat.start + (at - low) * flat.dtype.itemsize, flat.dtype, box.size)
-            pieces.append((box, at_hand(view)))
+            pieces.append((box, already_found(view)))
             at += box.volume
         low += flat.count
     return pieces
@@ -122,7 +122,7 @@ def concatenated(flats: Sequence[View], start: int, shape: Shape) -> Pieces:
 
 def number(leaf: object, cursor: Cursor) -> int | None:
     """A count that was saved as an int, or as a tensor of one."""
-    if isinstance(leaf, Joined) and math.prod(leaf.shape) == 1:
+    if isinstance(leaf, JoinedTensor) and math.prod(leaf.shape) == 1:
         leaf = leaf.pieces[0][1](cursor)
     if isinstance(leaf, View) and leaf.count == 1 and leaf.dtype in (torch.int32, torch.int64):
         leaf.read(into := torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"), cursor)

@@ -9,7 +9,7 @@ import msgspec
 
 from tensorkeep.errors import CorruptError
 from tensorkeep.foreign import dcp, deepspeed, locate, names, tensors
-from tensorkeep.foreign.folder import Folder
+from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.format import tree
 from tensorkeep.format.manifest import Count
 from tensorkeep.format.tree import Tree
@@ -21,20 +21,22 @@ _LIGHTNING = {"state_dict": "model", "optimizer_states": "optimizer", "lr_schedu
 
 @dataclass(frozen=True)
 class Contents:
+    """What a checkpoint holds, and the name of the tool that wrote it."""
+
     tool: str
     entries: Tree
     step: int | None
 
 
-def read(folder: Folder, file: str | None) -> Contents:
+def read(folder: ForeignFolder, file: str | None) -> Contents:
     if file is None or file in (locate.LATEST, locate.DCP_INDEX):
         return _folder(folder)
     if file.endswith(".index.json"):
         return Contents("transformers", {"model": folder.sharded(file)}, None)
-    return _chosen_by_user("safetensors" if file.endswith(".safetensors") else "torch", folder.values(file), folder)
+    return _from_values("safetensors" if file.endswith(".safetensors") else "torch", folder.values(file), folder)
 
 
-def _chosen_by_user(tool: str, values: Any, folder: Folder) -> Contents:
+def _from_values(tool: str, values: Any, folder: ForeignFolder) -> Contents:
     if not isinstance(values, dict):
         return Contents(tool, {"value": values}, None)
     if tree.is_optimizer(values):
@@ -63,14 +65,14 @@ def _lightning(values: Tree) -> Tree:
     return entries | {"optimizer" if key == "optimizer_0" else key: value for key, value in rest.items()}
 
 
-def _folder(folder: Folder) -> Contents:
+def _folder(folder: ForeignFolder) -> Contents:
     if locate.is_dcp(folder.listing):
-        return _chosen_by_user("dcp", dcp.read(folder), folder)
+        return _from_values("dcp", dcp.read(folder), folder)
     entries, step = _deepspeed(folder)
     tool = "deepspeed" if entries else "accelerate" if "random_states_0.pkl" in folder.listing.files else "transformers"
-    for entry, match in _parts(folder).items():
+    for entry, match in _components(folder).items():
         if entry not in entries:
-            entries[entry] = _part(folder, match)
+            entries[entry] = _component(folder, match)
     if _TRAINER_STATE in folder.listing.files:
         with folder.text(_TRAINER_STATE) as text:
             # Its logs may hold NaN, which only Python's own parser takes.
@@ -78,10 +80,10 @@ def _folder(folder: Folder) -> Contents:
     return Contents(tool, entries, tensors.number(step, folder.cursor))
 
 
-def _deepspeed(folder: Folder) -> tuple[Tree, Any]:
+def _deepspeed(folder: ForeignFolder) -> tuple[Tree, Any]:
     if locate.is_deepspeed(folder.listing):
         return deepspeed.read(folder)
-    if not locate.has_latest(folder.listing):
+    if locate.LATEST not in folder.listing.files:
         return {}, None
     with folder.text(locate.LATEST) as text:
         if not text.strip():
@@ -90,26 +92,26 @@ def _deepspeed(folder: Folder) -> tuple[Tree, Any]:
     if any(tag.listing):
         return deepspeed.read(tag)
     missing = f"{tag.store.location}, which the file {locate.LATEST} names, is missing"
-    if "model" not in _parts(folder):
+    if "model" not in _components(folder):
         raise CorruptError(missing)
     log.warn(f"{missing}. The weights beside that file are read, without an optimizer.")
     return {}, None
 
 
-def _parts(folder: Folder) -> dict[str, re.Match[str]]:
+def _components(folder: ForeignFolder) -> dict[str, re.Match[str]]:
     """The file or folder for each entry. An index goes before its shards, and safetensors before pickles."""
 
     def order(match: re.Match[str]) -> tuple[bool, ...]:
         return bool(match["shard"]), match["kind"] == "adapter_model", match["suffix"] != "safetensors"
 
     found: dict[tuple[str, int], re.Match[str]] = {}
-    for match in sorted(locate.parts(folder.listing), key=lambda match: (order(match), match[0])):
+    for match in sorted(locate.components(folder.listing), key=lambda match: (order(match), match[0])):
         kind = "model" if match["kind"].endswith("model") else match["kind"]
         found.setdefault((kind, int(match["number"] or 0)), match)
     return {_numbered(*key): match for key, match in sorted(found.items())}
 
 
-def _part(folder: Folder, match: re.Match[str]) -> Any:
+def _component(folder: ForeignFolder, match: re.Match[str]) -> Any:
     name = match[0]
     if match["shard"]:
         raise CorruptError(f"{folder.store.location}/{name.replace(match['shard'], '')}.index.json is missing")

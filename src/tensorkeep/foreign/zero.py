@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.foreign import tensors
-from tensorkeep.foreign.tensors import Joined, Lazy, View
+from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
 from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.tree import Tree
@@ -29,13 +29,13 @@ def _check_flat(flats: Sequence[View]) -> None:
             raise ValueError("a rank's partition is not flat")
 
 
-def end_to_end(flats: Sequence[View], shapes: Shapes, gaps: Sequence[int] | None = None) -> dict[str, Lazy]:
+def join_zero12(flats: Sequence[View], shapes: Shapes, gaps: Sequence[int] | None = None) -> dict[str, LazyTensor]:
     """ZeRO 1 and 2: parameters lie in a row, each followed by its gap, and the row is cut among the ranks."""
     _check_flat(flats)
-    found: dict[str, Lazy] = {}
+    found: dict[str, LazyTensor] = {}
     start = end = 0
     for (name, shape), gap in zip(shapes.items(), gaps or [0] * len(shapes), strict=True):
-        found[name] = Joined(flats[0].dtype, shape, partial(tensors.concatenated, flats, start, shape))
+        found[name] = JoinedTensor(flats[0].dtype, shape, partial(tensors.concatenated, flats, start, shape))
         end = start + math.prod(shape)
         start = end + gap
     if not end <= (total := sum(flat.count for flat in flats)) <= start + 64 * len(flats):
@@ -43,10 +43,10 @@ def end_to_end(flats: Sequence[View], shapes: Shapes, gaps: Sequence[int] | None
     return found
 
 
-def side_by_side(flats: Sequence[View], shapes: Shapes) -> dict[str, Lazy]:
+def join_zero3(flats: Sequence[View], shapes: Shapes) -> dict[str, LazyTensor]:
     """ZeRO 3: each parameter is cut among the ranks on its own, and a rank's pieces lie in a row."""
     _check_flat(flats)
-    found: dict[str, Lazy] = {}
+    found: dict[str, LazyTensor] = {}
     start = 0
 
     def pieces(box: Box, shape: Shape) -> tensors.Pieces:
@@ -54,7 +54,7 @@ def side_by_side(flats: Sequence[View], shapes: Shapes) -> dict[str, Lazy]:
 
     for name, shape in shapes.items():
         share = _share(shape, len(flats))
-        found[name] = Joined(flats[0].dtype, shape, partial(pieces, Box((start,), (share,)), shape))
+        found[name] = JoinedTensor(flats[0].dtype, shape, partial(pieces, Box((start,), (share,)), shape))
         start += share
     if any(flat.count != start for flat in flats):
         raise ValueError(f"its ranks do not all hold {start} elements of the group with {next(iter(shapes))}")
@@ -87,10 +87,10 @@ def sub_groups(groups: Sequence[Shapes], partition: Partition, ranks: int) -> li
 
 
 def consolidate(
-    partitions: Sequence[Partition], join: Callable[[list[View], int], dict[str, Lazy]]
-) -> tuple[dict[str, Lazy], dict[str, Tree]]:
+    partitions: Sequence[Partition], join: Callable[[list[View], int], dict[str, LazyTensor]]
+) -> tuple[dict[str, LazyTensor], dict[str, Tree]]:
     """The weights and the optimizer's state, by name. `join` takes all ranks' parts of a numbered flat group."""
-    weights: dict[str, Lazy] = {}
+    weights: dict[str, LazyTensor] = {}
     state: dict[str, Tree] = {}
     for number, first in enumerate(partitions[0].states):
         weights |= (members := join([partition.masters[number] for partition in partitions], number))
@@ -108,4 +108,4 @@ def _own(value: Any) -> Any:
     """A group has one step count. Were its parameters' tied, each would count the steps of all."""
     if not isinstance(value, View):
         return value
-    return Joined(value.dtype, value.shape, lambda: [(boxes.whole(value.shape), tensors.at_hand(value))])
+    return JoinedTensor(value.dtype, value.shape, lambda: [(boxes.whole(value.shape), tensors.already_found(value))])

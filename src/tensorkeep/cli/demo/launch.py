@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from tensorkeep.cli.demo.messages import Event, Finished, Job, Saved, Started, Stepped
+from tensorkeep.cli.demo.messages import Event, Finished, Saved, Started, Stepped, TrainerArgs
 
 _PATIENCE_SECONDS = 60
 
@@ -22,8 +22,8 @@ class TrainerError(Exception):
 
 
 @dataclass
-class Record:
-    """What one training process reported."""
+class Report:
+    """What one training process reported. Only the thread that follows the process touches it."""
 
     first_step: int = 0
     parameters: int = 0
@@ -43,23 +43,23 @@ class Record:
                 self.weights_sha256 = event.weights_sha256
 
 
-def train(job: Job, on_step: Callable[[Stepped], None], kill_at: int | None = None) -> Record:
+def train(args: TrainerArgs, on_step: Callable[[Stepped], None], kill_at: int | None = None) -> Report:
     """Run the trainer to its end, or until the save of step `kill_at` has begun to write."""
-    record = Record()
+    report = Report()
     decoder = msgspec.json.Decoder(Event)
-    command = [sys.executable, "-P", "-m", "tensorkeep.cli.demo.trainer", msgspec.json.encode(job).decode()]
+    command = [sys.executable, "-P", "-m", "tensorkeep.cli.demo.trainer", msgspec.json.encode(args).decode()]
     # Killed processes leave their temporary files behind, so those go where the demo cleans up.
-    environment = os.environ | {"TMPDIR": str(Path(job.folder).parent)}
+    environment = os.environ | {"TMPDIR": str(Path(args.folder).parent)}
     # A group of its own, so that one signal takes the loader's workers too.
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, process_group=0) as process:
         assert process.stdout is not None
         try:
             for line in process.stdout:
                 event = decoder.decode(line)
-                record.add(event)
+                report.add(event)
                 if isinstance(event, Stepped):
                     if event.step == kill_at:
-                        _wait_for_data(checkpoint_folder(job, event.step), process)
+                        _wait_for_data(checkpoint_folder(args, event.step), process)
                         _kill(process)
                     on_step(event)
             process.wait()
@@ -67,11 +67,11 @@ def train(job: Job, on_step: Callable[[Stepped], None], kill_at: int | None = No
             _kill(process)
     if process.returncode != (0 if kill_at is None else -signal.SIGKILL):
         raise TrainerError(f"The training process ended unexpectedly, with code {process.returncode}.")
-    return record
+    return report
 
 
-def checkpoint_folder(job: Job, step: int) -> Path:
-    return Path(job.folder, f"checkpoint_{step}")
+def checkpoint_folder(args: TrainerArgs, step: int) -> Path:
+    return Path(args.folder, f"checkpoint_{step}")
 
 
 def _wait_for_data(folder: Path, process: subprocess.Popen[bytes]) -> None:

@@ -5,7 +5,9 @@ from typing import TypeAlias
 from msgspec import Struct
 
 
-class Plan(Struct, frozen=True):
+class Settings(Struct, frozen=True):
+    """The size of the model and the length of the run."""
+
     steps: int = 60
     save_every: int = 10
     # In the middle of the second epoch: the hard place to resume.
@@ -15,8 +17,10 @@ class Plan(Struct, frozen=True):
     layers: int = 6
 
 
-class Job(Struct, frozen=True):
-    plan: Plan
+class TrainerArgs(Struct, frozen=True):
+    """The command line of one training process."""
+
+    settings: Settings
     folder: str
     with_tensorkeep: bool
 

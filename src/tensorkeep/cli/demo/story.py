@@ -12,14 +12,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from tensorkeep.cli.demo import launch
-from tensorkeep.cli.demo.launch import Record, TrainerError
-from tensorkeep.cli.demo.messages import Job, Plan, Stepped
+from tensorkeep.cli.demo.launch import Report, TrainerError
+from tensorkeep.cli.demo.messages import Settings, Stepped, TrainerArgs
 
 _KILL_ATTEMPTS = 3
-_PLAN = Plan()
+_DEFAULTS = Settings()
 
 
-def run(plan: Plan = _PLAN) -> int:
+def run(settings: Settings = _DEFAULTS) -> int:
     """Show the demo. The exit code is 0 only if a save was cut short and the resumed run was exact."""
     console = Console(markup=False, highlight=False)
     if sys.platform == "win32":
@@ -28,8 +28,8 @@ def run(plan: Plan = _PLAN) -> int:
     console.print("A small transformer learns Python from the standard library's source,")
     console.print("with dropout, a scheduler, and a shuffled DataLoader with workers.")
     with tempfile.TemporaryDirectory(prefix="tk-") as scratch:
-        plain = Job(plan, scratch + "/plain", with_tensorkeep=False)
-        kept = Job(plan, scratch + "/run", with_tensorkeep=True)
+        plain = TrainerArgs(settings, scratch + "/plain", with_tensorkeep=False)
+        kept = TrainerArgs(settings, scratch + "/run", with_tensorkeep=True)
         Path(plain.folder).mkdir()
         try:
             reference = _uninterrupted(console, plain)
@@ -42,23 +42,23 @@ def run(plan: Plan = _PLAN) -> int:
     return _verdict(console, reference, resumed)
 
 
-def _uninterrupted(console: Console, job: Job) -> Record:
+def _uninterrupted(console: Console, args: TrainerArgs) -> Report:
     console.print("\n1. Plain PyTorch and torch.save, uninterrupted", style="bold")
-    record = _follow(console, job)
-    console.print(f"   {record.parameters / 1e6:.1f}M parameters; {_progress(record)}")
-    return record
+    report = _follow(console, args)
+    console.print(f"   {report.parameters / 1e6:.1f}M parameters; {_progress(report)}")
+    return report
 
 
-def _killed(console: Console, job: Job) -> Record:
+def _killed(console: Console, args: TrainerArgs) -> Report:
     console.print("\n2. The same run with tensorkeep, killed in the middle of a save", style="bold")
-    plan = job.plan
-    for step in range(plan.kill_at, plan.steps, plan.save_every)[:_KILL_ATTEMPTS]:
-        record = _follow(console, job, kill_at=step)
-        if not (launch.checkpoint_folder(job, step) / "manifest.json").exists():
-            console.print(f"   {_progress(record)}")
+    settings = args.settings
+    for step in range(settings.kill_at, settings.steps, settings.save_every)[:_KILL_ATTEMPTS]:
+        report = _follow(console, args, kill_at=step)
+        if not (launch.checkpoint_folder(args, step) / "manifest.json").exists():
+            console.print(f"   {_progress(report)}")
             console.print(f"   SIGKILL while step {step} was being saved. Left on disk:", style="red")
-            _leftovers(console, Path(job.folder))
-            return record
+            _leftovers(console, Path(args.folder))
+            return report
         console.print(f"   The save of step {step} was complete before SIGKILL landed.")
     raise TrainerError("No save could be cut short. Set TMPDIR to a folder on a slower disk, and try again.")
 
@@ -75,32 +75,32 @@ def _leftovers(console: Console, root: Path) -> None:
     console.print(Padding.indent(table, 5))
 
 
-def _resumed(console: Console, job: Job) -> Record:
+def _resumed(console: Console, args: TrainerArgs) -> Report:
     console.print("\n3. The same script again, with no clean-up", style="bold")
-    record = _follow(console, job)
-    epoch, batch = divmod(record.first_step, job.plan.batches_per_epoch)
-    console.print(f"   restored step {record.first_step}, {batch} batches into epoch {epoch + 1}")
-    console.print(f"   {_progress(record)}")
-    return record
+    report = _follow(console, args)
+    epoch, batch = divmod(report.first_step, args.settings.batches_per_epoch)
+    console.print(f"   restored step {report.first_step}, {batch} batches into epoch {epoch + 1}")
+    console.print(f"   {_progress(report)}")
+    return report
 
 
-def _follow(console: Console, job: Job, kill_at: int | None = None) -> Record:
+def _follow(console: Console, args: TrainerArgs, kill_at: int | None = None) -> Report:
     columns = TextColumn("   {task.description}"), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("starting ", total=job.plan.steps)
+        bar = progress.add_task("starting ", total=args.settings.steps)
 
         def on_step(event: Stepped) -> None:
             progress.update(bar, completed=event.step, description=f"loss {event.loss:.2f}")
 
-        return launch.train(job, on_step, kill_at)
+        return launch.train(args, on_step, kill_at)
 
 
-def _progress(record: Record) -> str:
-    first, last = min(record.losses), max(record.losses)
-    return f"steps {first} to {last}, loss {record.losses[first]:.4f} to {record.losses[last]:.4f}"
+def _progress(report: Report) -> str:
+    first, last = min(report.losses), max(report.losses)
+    return f"steps {first} to {last}, loss {report.losses[first]:.4f} to {report.losses[last]:.4f}"
 
 
-def _costs(console: Console, reference: Record, killed: Record, resumed: Record) -> None:
+def _costs(console: Console, reference: Report, killed: Report, resumed: Report) -> None:
     columns = Column("training blocked", justify="right"), Column("until durable", justify="right")
     table = Table("median save", *columns, box=box.SIMPLE_HEAD)
     for name, saves in ("torch.save", reference.saves), ("tensorkeep", killed.saves + resumed.saves):
@@ -110,9 +110,9 @@ def _costs(console: Console, reference: Record, killed: Record, resumed: Record)
     console.print(table)
 
 
-def _verdict(console: Console, reference: Record, resumed: Record) -> int:
-    for name, record in ("uninterrupted", reference), ("resumed", resumed):
-        console.print(f"  {name:<14} weights SHA-256 {record.weights_sha256!s:.32}")
+def _verdict(console: Console, reference: Report, resumed: Report) -> int:
+    for name, report in ("uninterrupted", reference), ("resumed", resumed):
+        console.print(f"  {name:<14} weights SHA-256 {report.weights_sha256!s:.32}")
     differing = [step for step, loss in resumed.losses.items() if loss != reference.losses[step]]
     if differing or resumed.weights_sha256 != reference.weights_sha256:
         where = f"from step {differing[0]} on" if differing else "in its final weights"

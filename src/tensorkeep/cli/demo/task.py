@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from tensorkeep.cli.demo.messages import Plan
+from tensorkeep.cli.demo.messages import Settings
 
 WORKERS = 2
 _CONTEXT = 64
@@ -16,7 +16,7 @@ _BATCH = 6
 _BYTE_VALUES = 256
 
 
-class Source(Dataset[Tensor]):
+class TextWindows(Dataset[Tensor]):
     """Windows on the source of `typing`. Each is shifted at random, so workers' generators matter too."""
 
     def __init__(self, windows: int) -> None:
@@ -33,15 +33,19 @@ class Source(Dataset[Tensor]):
 
 
 class Transformer(nn.Module):
-    def __init__(self, plan: Plan) -> None:
+    """A causal language model over bytes."""
+
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.embed = nn.Embedding(_BYTE_VALUES, plan.width)
-        self.position = nn.Parameter(torch.zeros(_CONTEXT, plan.width))
+        self.embed = nn.Embedding(_BYTE_VALUES, settings.width)
+        self.position = nn.Parameter(torch.zeros(_CONTEXT, settings.width))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(plan.width, 4, 4 * plan.width, dropout=0.1, batch_first=True, norm_first=True)
-            for _ in range(plan.layers)
+            nn.TransformerEncoderLayer(
+                settings.width, 4, 4 * settings.width, dropout=0.1, batch_first=True, norm_first=True
+            )
+            for _ in range(settings.layers)
         )
-        self.head = nn.Sequential(nn.LayerNorm(plan.width), nn.Linear(plan.width, _BYTE_VALUES))
+        self.head = nn.Sequential(nn.LayerNorm(settings.width), nn.Linear(settings.width, _BYTE_VALUES))
 
     def forward(self, windows: Tensor) -> Tensor:
         """The loss of guessing each byte from those before it."""
@@ -52,6 +56,6 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def batches(plan: Plan) -> DataLoader[Tensor]:
-    source = Source(plan.batches_per_epoch * _BATCH)
-    return DataLoader(source, batch_size=_BATCH, shuffle=True, num_workers=WORKERS)
+def batches(settings: Settings) -> DataLoader[Tensor]:
+    text = TextWindows(settings.batches_per_epoch * _BATCH)
+    return DataLoader(text, batch_size=_BATCH, shuffle=True, num_workers=WORKERS)

@@ -14,36 +14,38 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.cli.demo import task
-from tensorkeep.cli.demo.messages import Event, Finished, Job, Plan, Saved, Started, Stepped
+from tensorkeep.cli.demo.messages import Event, Finished, Saved, Settings, Started, Stepped, TrainerArgs
 
 
 class Training:
-    def __init__(self, plan: Plan) -> None:
+    """The model, its optimizer and its scheduler, which the main thread trains."""
+
+    def __init__(self, settings: Settings) -> None:
         torch.manual_seed(0)
-        self.plan = plan
-        self.model = task.Transformer(plan)
+        self.settings = settings
+        self.model = task.Transformer(settings)
         self.optim = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
-        self.sched = torch.optim.lr_scheduler.CosineAnnealingLR(self.optim, plan.steps)
+        self.sched = torch.optim.lr_scheduler.CosineAnnealingLR(self.optim, settings.steps)
 
     def run(self, loader: Iterable[torch.Tensor], start: int) -> Iterator[int]:
         """Train on from step `start`, yielding the steps at which a save is due."""
         tell(Started(start, sum(weight.numel() for weight in self.model.parameters())))
         epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-        for step in range(start + 1, self.plan.steps + 1):
+        for step in range(start + 1, self.settings.steps + 1):
             loss = self.model(next(epochs))
             loss.backward()
             self.optim.step()
             self.optim.zero_grad()
             self.sched.step()
             tell(Stepped(step, loss.item()))
-            if step % self.plan.save_every == 0 and step < self.plan.steps:
+            if step % self.settings.save_every == 0 and step < self.settings.steps:
                 yield step
         weights = b"".join(weight.detach().numpy().tobytes() for weight in self.model.parameters())
         tell(Finished(hashlib.sha256(weights).hexdigest()))
 
 
 def with_tensorkeep(training: Training, root: str) -> None:
-    loader = tk.resumable(task.batches(training.plan))
+    loader = tk.resumable(task.batches(training.settings))
     state = {"model": training.model, "optim": training.optim, "sched": training.sched, "data": loader}
     with tk.Checkpointer(root, state, keep=2) as ckpt:
         for step in training.run(loader, ckpt.restore().step):
@@ -53,7 +55,7 @@ def with_tensorkeep(training: Training, root: str) -> None:
 
 
 def with_torch_save(training: Training, folder: str) -> None:
-    for step in training.run(task.batches(training.plan), 0):
+    for step in training.run(task.batches(training.settings), 0):
         start = time.perf_counter()
         with open(os.path.join(folder, f"step_{step}.pt"), "wb") as file:
             torch.save([part.state_dict() for part in (training.model, training.optim, training.sched)], file)
@@ -74,7 +76,7 @@ def _tell_saved(start: float, blocked: float, future: Future[tk.Checkpoint]) -> 
 
 
 if __name__ == "__main__":
-    job = msgspec.json.decode(sys.argv[1], type=Job)
+    args = msgspec.json.decode(sys.argv[1], type=TrainerArgs)
     # Leaves a core for the loader's workers and the save, as training on a GPU does.
     torch.set_num_threads(1)
-    (with_tensorkeep if job.with_tensorkeep else with_torch_save)(Training(job.plan), job.folder)
+    (with_tensorkeep if args.with_tensorkeep else with_torch_save)(Training(args.settings), args.folder)

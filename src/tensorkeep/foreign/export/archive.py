@@ -4,13 +4,14 @@ import io
 import pickle
 import struct
 import zipfile
-from collections import OrderedDict
+from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
 
+from tensorkeep.compat import serialization
 from tensorkeep.foreign import allowed, tensors
-from tensorkeep.foreign.export.feed import Feed, Item
+from tensorkeep.foreign.export.prefetch import Feed, OutputTensor
 
 _STORAGE_NAMES = {dtype: name.removeprefix("torch.") for name, dtype in reversed(allowed.STORAGES.items())}
 _ALIGNMENT = 64
@@ -18,37 +19,31 @@ _ALIGNMENT = 64
 _HEADER, _SIZES = 30, 20
 
 
-class Tensor:
-    """Stands for a tensor in the values to be written. Tied tensors are one object."""
-
-    def __init__(self, item: Item) -> None:
-        self.item = item
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        shape, dtype = self.item.stored.shape, self.item.dtype
-        common: tuple[Any, ...] = _Storage(self), 0, shape, tensors.row_by_row(shape), False, OrderedDict()
-        if dtype in _STORAGE_NAMES:
-            return torch._utils._rebuild_tensor_v2, common
-        return torch._utils._rebuild_tensor_v3, (*common, dtype)
-
-
+@dataclass
 class _Storage:
-    def __init__(self, tensor: Tensor) -> None:
-        self.item = tensor.item
+    item: OutputTensor
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles as `torch.save` does, on one thread, and lists the storages that the pickle refers to."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)
         # An item, or the bytes of a small tensor that is in memory.
-        self.storages: list[Item | bytes] = []
+        self.storages: list[OutputTensor | bytes] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, OutputTensor):
+            return NotImplemented
+        shape, dtype = obj.stored.shape, None if obj.dtype in _STORAGE_NAMES else obj.dtype
+        return serialization.rebuild_call(_Storage(obj), shape, tensors.contiguous_strides(shape), dtype)
 
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, _Storage):
             dtype, size = obj.item.dtype, obj.item.size
             self.storages.append(obj.item)
         elif isinstance(obj, torch.storage.TypedStorage):
-            data = torch.empty(0, dtype=torch.uint8).set_(obj._untyped_storage).numpy().tobytes()
+            data = serialization.storage_bytes(obj)
             dtype, size = obj.dtype, len(data)
             self.storages.append(data)
         else:
@@ -59,8 +54,8 @@ class _Pickler(pickle.Pickler):
         return "storage", getattr(torch, _STORAGE_NAMES[dtype]), key, "cpu", size // dtype.itemsize
 
 
-class _FromHere(io.RawIOBase):
-    """The rest of a file as a file of its own, since an archive's offsets count from its start."""
+class _OffsetFile(io.RawIOBase):
+    """The rest of a file as a file of its own, for one thread, since an archive's offsets count from its start."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._start = file, file.tell()
@@ -76,11 +71,13 @@ class _FromHere(io.RawIOBase):
 
 
 class Archive:
+    """A value that is pickled, and the tensors to be written after it. One thread makes and writes it."""
+
     def __init__(self, value: Any) -> None:
         pickler = _Pickler(buffer := io.BytesIO())
         pickler.dump(value)
-        self.items = [storage for storage in pickler.storages if isinstance(storage, Item)]
-        self._members: dict[str, Item | bytes] = {
+        self.items = [storage for storage in pickler.storages if isinstance(storage, OutputTensor)]
+        self._members: dict[str, OutputTensor | bytes] = {
             "data.pkl": buffer.getvalue(),
             "byteorder": b"little",
             **{f"data/{key}": storage for key, storage in enumerate(pickler.storages)},
@@ -88,16 +85,16 @@ class Archive:
         }
 
     def write(self, file: IO[bytes], feed: Feed) -> None:
-        own = _FromHere(file)
+        own = _OffsetFile(file)
         with zipfile.ZipFile(own, "w") as archive:
             for name, content in self._members.items():
                 info = zipfile.ZipInfo(f"archive/{name}")
-                is_large = (content.size if isinstance(content, Item) else len(content)) >= 1 << 30
+                is_large = (content.size if isinstance(content, OutputTensor) else len(content)) >= 1 << 30
                 # A field of padding, so that a mapped tensor's elements are aligned.
                 padding = -(own.tell() + _HEADER + len(info.filename) + _SIZES * is_large + 4) % _ALIGNMENT
                 info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
                 with archive.open(info, "w", force_zip64=is_large) as member:
-                    if isinstance(content, Item):
+                    if isinstance(content, OutputTensor):
                         feed(content, member.write)
                     else:
                         member.write(content)

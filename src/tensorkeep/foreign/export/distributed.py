@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
+from tensorkeep.compat import serialization
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.foreign import locate, names
-from tensorkeep.foreign.export.archive import Archive, Tensor
-from tensorkeep.foreign.export.feed import Feed
+from tensorkeep.foreign.export.archive import Archive
 from tensorkeep.foreign.export.output import new_file
+from tensorkeep.foreign.export.prefetch import Feed, OutputTensor
 from tensorkeep.format import paths, tree
+from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.state.renaming import parameters, rename_parameters
 
 FILES = re.compile(r".*\.distcp|.*\.metadata")
 _DATA = "__0_0.distcp"
-
-Place = tuple[str | int, ...]
 
 
 def without_entries(values: Tree, stored: Tree) -> Tree:
@@ -41,46 +41,48 @@ def without_entries(values: Tree, stored: Tree) -> Tree:
 def _is_opened(node: Any) -> bool:
     """DCP looks into every dict, and into lists that hold dicts or tensors. Anything else is one item."""
     if isinstance(node, list):
-        return any(isinstance(item, Tensor | torch.Tensor) or _is_opened(item) for item in node)
+        return any(isinstance(item, OutputTensor | torch.Tensor) or _is_opened(item) for item in node)
     return isinstance(node, dict)
 
 
-def _flatten(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def _flatten(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     if not _is_opened(node):
-        yield place, node
+        yield keys, node
         return
     for key, item in tree.children(node) or ():
-        yield from _flatten(item, (*place, str(key) if isinstance(node, dict) else int(str(key))))
+        yield from _flatten(item, (*keys, str(key) if isinstance(node, dict) else int(str(key))))
 
 
-class Plan:
+class DcpFolder:
+    """An archive for each of the flattened values, by its dotted name. One thread makes and writes it."""
+
     def __init__(self, values: Tree) -> None:
-        self._parts: dict[str, tuple[Place, Any, Archive]] = {}
-        for place, value in _flatten(values):
-            if (name := paths.dotted(place)) in self._parts:
+        self._archives: dict[str, tuple[Keys, Any, Archive]] = {}
+        for keys, value in _flatten(values):
+            if (name := paths.dotted(keys)) in self._archives:
                 raise UnsupportedError(f"DCP joins keys with dots, and two values would be called {name}. Skip one.")
-            self._parts[name] = place, value, Archive(value)
-        self.items = [item for _, _, archive in self._parts.values() for item in archive.items]
+            self._archives[name] = keys, value, Archive(value)
+        self.items = [item for _, _, archive in self._archives.values() for item in archive.items]
 
     def write(self, folder: Path, feed: Feed) -> None:
         # The index is a pickle of these very classes. They take a second to import.
         from torch.distributed.checkpoint import metadata as dcp
-        from torch.distributed.checkpoint.filesystem import _StorageInfo
 
         described: dict[str, Any] = {}
         storage = {}
         with new_file(folder / _DATA) as file:
-            for name, (_, value, archive) in self._parts.items():
+            for name, (_, value, archive) in self._archives.items():
                 start, index = file.tell(), dcp.MetadataIndex(name)
                 archive.write(file, feed)
                 described[name] = dcp.BytesStorageMetadata()
-                if isinstance(value, Tensor) or (isinstance(value, torch.Tensor) and value.layout == torch.strided):
-                    like = value.item if isinstance(value, Tensor) else value
-                    shape = torch.Size(value.item.stored.shape) if isinstance(value, Tensor) else value.shape
+                if isinstance(value, OutputTensor) or (
+                    isinstance(value, torch.Tensor) and value.layout == torch.strided
+                ):
+                    shape = torch.Size(value.stored.shape) if isinstance(value, OutputTensor) else value.shape
                     chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
-                    described[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(like.dtype), shape, [chunk])
+                    described[name] = dcp.TensorStorageMetadata(dcp.TensorProperties(value.dtype), shape, [chunk])
                     index = dcp.MetadataIndex(name, chunk.offsets, 0)
-                storage[index] = _StorageInfo(_DATA, start, file.tell() - start)
-        places = {name: place for name, (place, _, _) in self._parts.items()}
+                storage[index] = serialization.dcp_location(_DATA, start, file.tell() - start)
+        places = {name: keys for name, (keys, _, _) in self._archives.items()}
         with new_file(folder / locate.DCP_INDEX) as file:
             pickle.dump(dcp.Metadata(described, places, storage, dcp.StorageMeta(), "1.0.0"), file, protocol=4)

@@ -1,61 +1,88 @@
 """Output that is written under a hidden name beside its place, and appears there whole."""
 
 import io
+import operator
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from tensorkeep.errors import StorageError
 from tensorkeep.format import manifest
+from tensorkeep.runtime.threads import ThreadGroup, Workers
 from tensorkeep.storage.files import explained, flush
 from tensorkeep.storage.local import LocalStore
 
-_SETTLE_EVERY = 1 << 25
+_SYNC_EVERY = 1 << 25
 
 
-class _Settling(io.FileIO):
-    """Sends what is written on to the disk in the background, and gives its pages back to be used again.
+class Background:
+    """Runs one call at a time beside the thread that writes. Leaving `with` waits for it."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._group = name, ThreadGroup()
+        self._workers: Workers | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._workers or all(end.is_set() for end in self._workers.ends)
+
+    def start(self, work: Callable[[], None]) -> None:
+        self.wait()
+        self._workers = self._group.start(self._name, 1, [work], operator.call)
+
+    def wait(self) -> None:
+        """Raises what the last call raised."""
+        if self._workers:
+            self._workers.join()
+        if self._group.error:
+            raise self._group.error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            self._group.fail(error)
+        self.wait()
+
+
+class _SyncingFile(io.FileIO):
+    """Sends what is written on to the disk from `syncer`'s thread, and gives its pages back to be used again.
 
     Otherwise the disk would begin only at the final sync, and every byte would need a fresh page.
     """
 
-    def __init__(self, path: Path, helper: ThreadPoolExecutor) -> None:
+    def __init__(self, path: Path, syncer: Background) -> None:
         super().__init__(path, "x")
-        self._helper, self._unsettled = helper, 0
-        self._last: Future[None] | None = None
+        self._syncer, self._unsynced = syncer, 0
 
     def write(self, data: Any, /) -> int:
         count = super().write(data)
-        self._unsettled += count
-        if self._unsettled >= _SETTLE_EVERY and (self._last is None or self._last.done()):
-            self.wait()
-            self._last, self._unsettled = self._helper.submit(self._settle), 0
+        self._unsynced += count
+        if self._unsynced >= _SYNC_EVERY and self._syncer.is_idle:
+            self._syncer.start(self._sync)
+            self._unsynced = 0
         return count
 
-    def _settle(self) -> None:
+    def _sync(self) -> None:
         os.fsync(self.fileno())
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def wait(self) -> None:
-        """The system reports a failed write to one sync only."""
-        if self._last:
-            self._last.result()
-
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    helper = ThreadPoolExecutor(1, "tensorkeep-sync")
-    with io.BufferedWriter(raw := _Settling(path, helper)) as file, helper:
+    syncer = Background("sync")
+    with io.BufferedWriter(_SyncingFile(path, syncer)) as file, syncer:
         yield file
         file.flush()
-        raw.wait()
+        # The system reports a failed write to one sync only.
+        syncer.wait()
         flush(file.fileno())
 
 
@@ -75,7 +102,7 @@ def _check(path: Path, is_folder: bool, force: bool) -> None:
 
 
 @contextmanager
-def appearing(path: Path, force: bool, replaces: re.Pattern[str] | None = None) -> Iterator[Path]:
+def atomically(path: Path, force: bool, replaces: re.Pattern[str] | None = None) -> Iterator[Path]:
     """Yields the name to write to. For a folder, `replaces` matches the files of an earlier export that must go."""
     path, is_folder = path.resolve(), replaces is not None
     draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -14,7 +14,7 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.foreign import names
 from tensorkeep.foreign.export import distributed, output, values, weights
 from tensorkeep.foreign.export.archive import Archive
-from tensorkeep.foreign.export.feed import Feed, Item, feeding
+from tensorkeep.foreign.export.prefetch import Feed, OutputTensor, prefetching
 from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
@@ -37,14 +37,9 @@ def _float(dtype: Any) -> torch.dtype | None:
     return None if dtype is None else dtypes.named(name)
 
 
-class _Plan(NamedTuple):
-    items: list[Item]
-    write: Callable[[Path, Feed], None]
-
-
 @dataclass
 class Export:
-    """The arguments are checked when it is made, before any checkpoint is opened."""
+    """An export's options, for one thread. They are checked when it is made, before any checkpoint is opened."""
 
     to: str
     only: Patterns = None
@@ -68,13 +63,13 @@ class Export:
 
     def run(self, source: Source, path: Path, progress: Progress) -> None:
         replaces = {"hf": weights.HF_FILES, "dcp": distributed.FILES}.get(self.to)
-        plan = self._plan(source, values.with_tensors(self._select(source), self._dtype))
+        items, write = self._plan(source, values.with_tensors(self._select(source), self._dtype))
         with (
-            output.appearing(path, self.force, replaces) as draft,
-            progress(sum(item.size for item in plan.items)) as advance,
-            feeding(source, plan.items, advance) as feed,
+            output.atomically(path, self.force, replaces) as draft,
+            progress(sum(item.size for item in items)) as advance,
+            prefetching(source, items, advance) as feed,
         ):
-            plan.write(draft, feed)
+            write(draft, feed)
 
     def _select(self, source: Source) -> Tree:
         stored, _ = self._selection.apply(source.tree())
@@ -86,20 +81,21 @@ class Export:
             log.warn(f"These differed between the ranks, and rank 0's are exported: {log.some(own, 5)}.")
         return stored
 
-    def _plan(self, source: Source, chosen: Tree) -> _Plan:
+    def _plan(self, source: Source, chosen: Tree) -> tuple[list[OutputTensor], Callable[[Path, Feed], None]]:
+        """The tensors in the order that they are written, and the call that writes everything."""
         if self.to == "safetensors":
             named = weights.ordered(weights.all_tensors(chosen))
-            return _Plan(list(named.values()), lambda path, feed: weights.write_file(path, named, feed))
+            return list(named.values()), lambda path, feed: weights.write_file(path, named, feed)
         if self.to == "hf":
             files = weights.shards(weights.one_model(chosen, self._ties), self._limit)
             items = [item for named in files.values() for item in named.values()]
-            return _Plan(items, lambda path, feed: weights.write_folder(path, files, self._config, feed))
-        simple = values.Simplifier(source).run(chosen)
+            return items, lambda path, feed: weights.write_folder(path, files, self._config, feed)
+        simple = values.simplified(chosen, source)
         if self.to == "dcp":
-            plan = distributed.Plan(distributed.without_entries(simple, source.tree()))
-            return _Plan(plan.items, plan.write)
+            folder = distributed.DcpFolder(distributed.without_entries(simple, source.tree()))
+            return folder.items, folder.write
         archive = Archive(names.each_optimizer(simple, values.by_position))
-        return _Plan(archive.items, partial(_write_archive, archive))
+        return archive.items, partial(_write_archive, archive)
 
 
 def _write_archive(archive: Archive, path: Path, feed: Feed) -> None:

@@ -10,8 +10,7 @@ import torch
 
 from tensorkeep.engine.read import restore
 from tensorkeep.engine.read.source import Source
-from tensorkeep.foreign.export.archive import Tensor
-from tensorkeep.foreign.export.feed import Item
+from tensorkeep.foreign.export.prefetch import OutputTensor
 from tensorkeep.format import composite, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
@@ -27,12 +26,13 @@ _INT_BITS = 2032
 
 
 def with_tensors(stored: Tree, dtype: torch.dtype | None) -> Tree:
-    """With a `Tensor` for each handle. An optimizer's state is never cast: its counts and squares need their range."""
-    tensor = cache(Tensor)
+    """With an `OutputTensor` for each handle. An optimizer's state is not cast: counts and squares need their range."""
+    # Tied tensors are one object, which a pickle keeps so.
+    tensor = cache(OutputTensor)
 
     def convert(node: Any, dtype: torch.dtype | None) -> Any:
         if isinstance(node, Stored):
-            return tensor(Item(node, dtype if dtype and node.dtype.is_floating_point else node.dtype))
+            return tensor(node, dtype if dtype and node.dtype.is_floating_point else node.dtype)
         if (items := tree.children(node)) is None:
             return None if node is HOLE else node
         is_optimizer = isinstance(node, dict) and ("param_groups" in node or _has_only_state(node))
@@ -52,38 +52,33 @@ def by_position(optimizer: Tree) -> Tree:
     return rename_parameters(optimizer, {name: position for position, name in enumerate(members)})
 
 
-class Simplifier:
-    """Turns what `weights_only=True` refuses into the nearest thing that it takes, and says so."""
+def simplified(values: Tree, source: Source) -> Tree:
+    """With what `weights_only=True` refuses turned into the nearest thing that it takes, and a warning of that."""
+    changed: dict[str, None] = {}
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._changed: dict[str, None] = {}
-
-    def run(self, values: Tree) -> Tree:
-        simple: Tree = self._value(values, ())
-        if self._changed:
-            log.warn(f"Exported as plainer types, which torch.load takes safely: {log.some(list(self._changed))}.")
-        return simple
-
-    def _value(self, node: Any, keys: Keys) -> Any:
+    def convert(node: Any, keys: Keys) -> Any:
         kind = type(node)
-        if kind in _SAFE or kind is Tensor or (kind is int and node.bit_length() < _INT_BITS):
+        if kind in _SAFE or kind is OutputTensor or (kind is int and node.bit_length() < _INT_BITS):
             return node
         if kind in (bytes, bytearray):
             # Empty bytes are pickled as a call that is not allowed.
             return node or bytearray()
         if kind in (dict, OrderedDict, Counter):
-            pairs = [(self._value(key, keys), self._value(item, (*keys, key))) for key, item in node.items()]
-            return tree.like(node, pairs)
+            return tree.like(node, [(convert(key, keys), convert(item, (*keys, key))) for key, item in node.items()])
         if kind in (list, tuple, set):
-            return kind(self._value(item, (*keys, at)) for at, item in enumerate(node))
+            return kind(convert(item, (*keys, at)) for at, item in enumerate(node))
         if isinstance(node, Composite):
-            node = restore.load(self._source, node, CPU)
+            node = restore.load(source, node, CPU)
             if isinstance(node, torch.Tensor):
                 return node
-        self._changed[f"{paths.join(keys)} ({type(node).__name__})"] = None
+        changed[f"{paths.join(keys)} ({type(node).__name__})"] = None
         plainer = _plainer(node)
-        return plainer if isinstance(plainer, torch.Tensor) else self._value(plainer, keys)
+        return plainer if isinstance(plainer, torch.Tensor) else convert(plainer, keys)
+
+    simple: Tree = convert(values, ())
+    if changed:
+        log.warn(f"Exported as plainer types, which torch.load takes safely: {log.some(list(changed))}.")
+    return simple
 
 
 def _plainer(value: Any) -> Any:

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 
 from tensorkeep.errors import MismatchError, UnsupportedError
-from tensorkeep.foreign.export.archive import Tensor
-from tensorkeep.foreign.export.feed import Feed, Item
 from tensorkeep.foreign.export.output import new_file
+from tensorkeep.foreign.export.prefetch import Feed, OutputTensor
 from tensorkeep.format import boxes, dtypes, header, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 
-Named = dict[str, Item]
+Named = dict[str, OutputTensor]
 
 CONFIG = "config.json"
 # What `from_pretrained` could take for the weights.
@@ -40,7 +39,7 @@ def _modules(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Tree]]:
     """The dicts that have tensors right in them, outside optimizers."""
     if isinstance(node, dict) and "param_groups" in node:
         return
-    if keys and isinstance(node, dict) and any(isinstance(item, Tensor) for item in node.values()):
+    if keys and isinstance(node, dict) and any(isinstance(item, OutputTensor) for item in node.values()):
         yield keys, node
         return
     for key, item in tree.children(node) or ():
@@ -52,14 +51,14 @@ def _named(node: Any, above: Keys) -> Named:
     left_out = []
     for keys, leaf in tree.leaves(node):
         name = keys[0] if above and len(keys) == 1 and type(keys[0]) is str else paths.join(keys)
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, OutputTensor):
             left_out.append(paths.join((*above, *keys)))
         elif name in found or name == header.RESERVED:
             raise UnsupportedError(f"A safetensors file cannot have another tensor called {name}. Leave it out.")
-        elif dtypes.NAMES[leaf.item.dtype] not in dtypes.SAFETENSORS:
-            raise UnsupportedError(f"safetensors cannot hold {name}, which is {leaf.item.dtype}. Export to torch.")
+        elif dtypes.NAMES[leaf.dtype] not in dtypes.SAFETENSORS:
+            raise UnsupportedError(f"safetensors cannot hold {name}, which is {leaf.dtype}. Export to torch.")
         else:
-            found[name] = leaf.item
+            found[name] = leaf
     if not found:
         raise MismatchError("No dense tensor is selected, and safetensors holds nothing else. Export to torch.")
     if left_out:
@@ -70,7 +69,7 @@ def _named(node: Any, above: Keys) -> Named:
 def all_tensors(values: Tree) -> Named:
     """By their paths; or, if they are all one module's, by the names that it has for them."""
     modules = list(_modules(values))
-    places = [keys for keys, leaf in tree.leaves(values) if isinstance(leaf, Tensor)]
+    places = [keys for keys, leaf in tree.leaves(values) if isinstance(leaf, OutputTensor)]
     if len(modules) == 1 and all(keys[: len(modules[0][0])] == modules[0][0] for keys in places):
         return _named(modules[0][1], modules[0][0])
     return _named(values, ())

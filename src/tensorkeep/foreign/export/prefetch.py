@@ -1,23 +1,25 @@
 """The bytes of the tensors to be exported, read a batch ahead of the writer."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from tensorkeep.devices.arena import BLOCK, Slot
 from tensorkeep.engine.read.source import Source
 from tensorkeep.foreign import on_demand
+from tensorkeep.foreign.export.output import Background
 from tensorkeep.format.tree import Read, Stored
 
 _BATCH = 4 * BLOCK
 _ALIGNMENT = 16
 
 
-class Item(NamedTuple):
-    """A stored tensor, and the dtype that it is written in."""
+@dataclass(frozen=True)
+class OutputTensor:
+    """A stored tensor, and the dtype that it is written in. It stands for the tensor in the values to be written."""
 
     stored: Stored
     dtype: torch.dtype
@@ -28,10 +30,10 @@ class Item(NamedTuple):
 
 
 # Hands the next item's bytes to the given call, piece by piece.
-Feed = Callable[[Item, Callable[[memoryview], object]], None]
+Feed = Callable[[OutputTensor, Callable[[memoryview], object]], None]
 
 
-def _batches(items: Iterable[Item]) -> Iterator[tuple[list[Read], list[tuple[Item, memoryview]]]]:
+def _batches(items: Iterable[OutputTensor]) -> Iterator[tuple[list[Read], list[tuple[OutputTensor, memoryview]]]]:
     """They use two buffers in turn."""
     room, other = Slot(_BATCH).view, Slot(_BATCH).view
     reads: list[Read] = []
@@ -50,21 +52,21 @@ def _batches(items: Iterable[Item]) -> Iterator[tuple[list[Read], list[tuple[Ite
 
 
 @contextmanager
-def feeding(source: Source, items: list[Item], advance: Callable[[int], None]) -> Iterator[Feed]:
+def prefetching(source: Source, items: list[OutputTensor], advance: Callable[[int], None]) -> Iterator[Feed]:
     """The items must be asked for in this order."""
     for item in items:
         source.check(item.stored)
 
-    def ready(reader: ThreadPoolExecutor) -> Iterator[tuple[Item, memoryview]]:
-        earlier: list[tuple[Item, memoryview]] = []
+    def ready() -> Iterator[tuple[OutputTensor, memoryview]]:
+        earlier: list[tuple[OutputTensor, memoryview]] = []
         for reads, pieces in _batches(items):
-            reading = reader.submit(source.read, reads)
+            reader.start(partial(source.read, reads))
             yield from earlier
-            reading.result()
+            reader.wait()
             earlier = pieces
         yield from earlier
 
-    def feed(item: Item, write: Callable[[memoryview], object]) -> None:
+    def feed(item: OutputTensor, write: Callable[[memoryview], object]) -> None:
         left = item.size
         while left:
             owner, piece = next(pieces)
@@ -73,6 +75,6 @@ def feeding(source: Source, items: list[Item], advance: Callable[[int], None]) -
             advance(len(piece))
             left -= len(piece)
 
-    with ThreadPoolExecutor(1, "tensorkeep-export") as reader:
-        pieces = ready(reader)
+    with Background("export") as reader:
+        pieces = ready()
         yield feed
