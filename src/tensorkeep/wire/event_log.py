@@ -116,11 +116,14 @@ class EventLog:
         """Why the other end cannot set the future any more, as a clause. It may have set it just before."""
         assert self._claimant
         for side, holder in self._holders.items():
+            if holder != self._claimant.pid:
+                # A `Process` that has the end as an attribute would keep it from ever being dropped.
+                self._children.get().pop(side, None)
             try:
-                pid = self._child(side) if holder == self._claimant.pid else holder
+                pid = self._child(side) or holder
             except ValueError:
                 return "the process that had its other end has died, and is closed"
-            if pid and has_died(pid):
+            if pid != self._claimant.pid and has_died(pid):
                 return f"process {pid}, which had its other end, has died"
         with contextlib.suppress(BlockingIOError):
             if not self.wakeup.recv(1):
