@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 
 
 def noise(*shape, seed=0):
@@ -29,7 +29,7 @@ def share_written(checkpoint, before):
 
 
 def findings(checkpoint):
-    return Native(checkpoint._store, checkpoint._manifest).verify(lambda _: None)
+    return NativeSource(checkpoint._store, checkpoint._manifest).verify(lambda _: None)
 
 
 def read_as_documented(checkpoint, name):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensorkeep.errors import CorruptError, UnsupportedError
-from tensorkeep.format.codecs import CODECS, decode, encode, is_lossy, layout
+from tensorkeep.format.codecs import CODECS, decode, encode, is_lossy, part_specs
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_codec = pytest.mark.parametrize("codec", CODECS)
@@ -18,7 +18,7 @@ def normal(*shape):
 def round_trip(tensor, codec):
     parts = encode(tensor, codec)
     found = [(name, (part.shape, part.dtype)) for name, part in parts.items()]
-    assert found == list(layout(codec, tensor.shape, tensor.dtype).items())
+    assert found == list(part_specs(codec, tensor.shape, tensor.dtype).items())
     assert all(part.is_contiguous() for part in parts.values())
     back = decode(codec, parts, tensor.dtype)
     assert (back.shape, back.dtype) == (tensor.shape, tensor.dtype)
@@ -82,7 +82,7 @@ def test_a_value_past_the_range_of_a_codec_is_refused():
             encode(normal(5000).double() * 1e300, codec)
 
 
-@pytest.mark.parametrize("codec", CODECS[1:])
+@pytest.mark.parametrize("codec", list(CODECS)[1:])
 @pytest.mark.parametrize("scale", [1e-30, 1e-9, 1e30, torch.finfo(torch.float32).max])
 def test_the_scaled_codecs_keep_any_magnitude_finite_and_close(codec, scale):
     unit = normal(20, 500).clamp(-1, 1)
@@ -93,7 +93,7 @@ def test_a_codec_that_would_wipe_out_second_moments_is_refused():
     moments = (normal(100, 100) * 1e-4).square()
     with pytest.raises(UnsupportedError, match=r"9\d% of its nonzero values would be wiped out"):
         encode(moments, "float16")
-    for codec in CODECS[1:]:
+    for codec in list(CODECS)[1:]:
         assert round_trip(moments, codec).min() > 0
     moments[:, 0] = 1
     with pytest.raises(UnsupportedError, match="wiped out"):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import tensorkeep as tk
+from tensorkeep import devices
 from tensorkeep.devices.arena import Slot
 from tests.children import in_child
 from tests.engine.test_tensors import DTYPES, noise
@@ -131,7 +132,7 @@ def test_staging_memory_is_pinned_and_can_be_pinned_anew_once_freed():
     torch.ones(1, device=DEVICE)
     for _ in range(3):
         slot = Slot(1 << 23)
-        slot.pin()
+        slot.pin(devices.of(torch.device(DEVICE, 0)))
         assert torch.frombuffer(slot.view, dtype=torch.uint8).is_pinned()
         del slot
 

@@ -211,7 +211,7 @@ def stage_3_gathers_only_its_persistent_parameters(folder):
         assert p.ds_persist == (p.ds_numel == 1), name
     tk.save({"model": engine}, folder / "cut")
     assert gathered == []
-    with mock.patch("tensorkeep.engine.read.native.Native.read", autospec=True) as read:
+    with mock.patch("tensorkeep.engine.read.native.NativeSource.read", autospec=True) as read:
         tk.restore({"model": engine}, folder / "cut")
     assert gathered and all(p.ds_persist for p in gathered)
     wide = [r.into.numel() for r in read.call_args.args[1] if r.stored.name == "model/wide.weight"]

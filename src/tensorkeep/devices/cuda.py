@@ -1,76 +1,70 @@
-"""Copies from a GPU: into pinned memory, on a side stream, with the host waiting for none of them."""
+"""Copies from a CUDA GPU: into pinned memory, on a side stream, with the host waiting for none of them."""
 
-import functools
-import os
-import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
 
 import torch
 
 from tensorkeep.devices import memory
+from tensorkeep.devices.device import Accelerator
 from tensorkeep.errors import CheckpointError
 
-# A new thread starts on GPU 0, where a call of the runtime would create a context: hundreds of megabytes
-# on another rank's device. So every call that a background thread can make names a device that is in use.
+_FOR_ALL_DEVICES = 1
 
 
-def pin(owner: Any, address: int, size: int) -> None:
-    """Page-lock `owner`'s memory for as long as it lives."""
-    is_in_use = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
-    device = next(filter(is_in_use, range(torch.cuda.device_count())))
-    for_all_devices = 1
-    with torch.cuda.device(device):
-        code = int(torch.cuda.cudart().cudaHostRegister(address, size, for_all_devices))
-    if code:
-        raise CheckpointError(
-            f"Cannot pin host memory for the snapshot: {torch.cuda.CudaError(code)}. Pass a smaller staging_limit."
-        )
-    # The finalizer holds the memory, which must outlive its registration.
-    weakref.finalize(owner, _unpin, address, device, os.getpid(), owner.view).atexit = False
+class Cuda(Accelerator):
+    """A GPU and the side stream that all saves share. Any thread may call it.
 
+    A new thread starts on GPU 0, where a call of the runtime would create a context: hundreds of megabytes on
+    another rank's device. So every call that a background thread can make selects this device first.
+    """
 
-def _unpin(address: int, device: int, process: int, _: memoryview) -> None:
-    if process == os.getpid():
-        with torch.cuda.device(device):
-            torch.cuda.cudart().cudaHostUnregister(address)
+    can_defer = True
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
-class _Event(torch.cuda.Event):
-    def synchronize(self) -> None:
-        with torch.cuda.device(self.device):
-            super().synchronize()
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-class Streams:
-    """The side streams of one save. With no device there are none, and every method does nothing."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._streams = {device: _side_stream(device) for device in devices}
-        for device, stream in self._streams.items():
-            stream.wait_stream(torch.cuda.current_stream(device))
-
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with torch.cuda.device(source.device), torch.cuda.stream(self._streams[source.device]):
+    def copy_out(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             # Torch would conjugate or negate the target on the host, before the bytes have arrived.
             memory.copy(target, source.resolve_conj().resolve_neg(), non_blocking=True)
 
-    def mark(self) -> list[torch.cuda.Event]:
-        """Events for the copies so far. A thread that waits for one sleeps."""
-        return [s.record_event(_Event(blocking=True)) for s in self._streams.values()]  # type: ignore[no-untyped-call]
+    def follow_training(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
 
     def hold_training(self) -> None:
-        """Order what the calling thread launches from now on after the copies so far."""
-        for device, stream in self._streams.items():
-            torch.cuda.current_stream(device).wait_stream(stream)
+        torch.cuda.current_stream(self.device).wait_stream(self._stream)
+
+    def record(self) -> Callable[[], None]:
+        event = self._stream.record_event(torch.cuda.Event(blocking=True))
+
+        def wait() -> None:
+            with torch.cuda.device(self.device):
+                event.synchronize()
+
+        return wait
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def pin(self, view: memoryview) -> Callable[[], None]:
+        with torch.cuda.device(self.device):
+            code = int(torch.cuda.cudart().cudaHostRegister(memory.address(view), len(view), _FOR_ALL_DEVICES))
+        if code:
+            raise CheckpointError(
+                f"Cannot pin host memory for the snapshot: {torch.cuda.CudaError(code)}. Pass a smaller staging_limit."
+            )
+
+        # This holds the memory, which must outlive its registration.
+        def unpin() -> None:
+            with torch.cuda.device(self.device):
+                torch.cuda.cudart().cudaHostUnregister(memory.address(view))
+
+        return unpin
 
 
-def settle(tensors: Iterable[torch.Tensor]) -> None:
-    """Wait for the devices of `tensors`: reader threads do not write on the training stream."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.synchronize(device)
+def settle(tensors):  # type: ignore[no-untyped-def]
+    from tensorkeep import devices
+
+    devices.synchronize(tensors)

@@ -1,6 +1,11 @@
-"""Moving bytes between tensors and plain memory, and looking at them on the way."""
+"""Moving bytes between tensors and plain memory, and looking at them on the way.
+
+This is the only module that follows a raw pointer, and `bytes_of` is the only way to a tensor's own memory.
+"""
 
 import ctypes
+import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -8,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes, dtypes
 from tensorkeep.format.tree import OnDemand
 
@@ -19,41 +25,77 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INFINITY = {torch.float16: 0x7C00, torch.complex32: 0x7C00, torch.bfloat16: 0x7F80}
 _NUMPY = {torch.float32: "f4", torch.complex64: "f4", torch.float64: "f8", torch.complex128: "f8"}
 
-# Letting go of the GIL for a few bytes costs more than the copy, and makes threads queue for it.
-_move_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
-_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+# Letting go of the GIL for fewer bytes costs more than the copy, and makes threads queue for it.
+_RELEASE_GIL_FROM = 1 << 16
+# Part of Python's stable C interface. Torch's own way, through `numpy()`, gives up the GIL several times.
+_view_at: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _WRITABLE = 0x200
+HUGE_PAGE = 1 << 21
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
 
 
-def move(target: int, source: int, length: int) -> None:
-    (ctypes.memmove if length > 1 << 16 else _move_holding_gil)(target, source, length)
+def bytes_of(tensor: torch.Tensor, name: str = "A tensor") -> memoryview | None:
+    """The tensor's own memory, to read or write for as long as the caller holds the tensor.
+
+    `None` unless its elements lie in this process's memory as they do in a file: `copy` and `gather` serve for
+    those. Raises `UnsupportedError` for a tensor whose elements neither way can reach.
+    """
+    if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or tensor.layout is not torch.strided:
+        raise UnsupportedError(f"{name} keeps its data in a form of its own. Convert it to a plain dense tensor.")
+    if not (size := tensor.nbytes):
+        return memoryview(bytearray())
+    is_contiguous, itemsize = tensor.is_contiguous(), tensor.itemsize
+    reach = size
+    if not is_contiguous:
+        reach = (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * itemsize
+    start = tensor.data_ptr()
+    if not start or tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + reach:
+        # These have no addresses, and torch follows none.
+        if tensor.is_meta or tensor.is_xla:
+            return None
+        raise UnsupportedError(f"{name} has no data: its memory was freed.")
+    if is_contiguous and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return _view_at(start, size, _WRITABLE)
+    return None
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """Both have the same length. Other threads run during a long copy, unlike during an assignment."""
+    if len(source) <= _RELEASE_GIL_FROM:
+        target[:] = source
+    else:
+        np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
 
 
 def address(view: memoryview) -> int:
     return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
 
 
-def view_at(start: int, length: int) -> memoryview:
-    """The memory at an address, for as long as its owner keeps it."""
-    view: memoryview = _from_memory(start, length, _WRITABLE)
-    return view
-
-
-def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's elements lie in this process's memory as they do in a file."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
     """For reading only, and only while `view` lasts."""
     start = address(view)
     # Torch warns of memory that is read-only, and needs its elements aligned.
-    data = bytearray(view) if start % dtype.itemsize else view_at(start, len(view))
+    data = bytearray(view) if start % dtype.itemsize else _view_at(start, len(view), _WRITABLE)
     return torch.frombuffer(data, dtype=dtype)
+
+
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """For a tensor fresh from the allocator. Faulting it in by small pages would take longer than reading it."""
+    if sys.platform == "linux" and tensor.nbytes >= HUGE_PAGE and (data := bytes_of(tensor)):
+        start = address(data) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(data)), mmap.MADV_HUGEPAGE)
+
+
+def move(target: int, source: int, length: int) -> None:
+    ctypes.memmove(target, source, length)
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    return bytes_of(tensor) is not None
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,8 +140,8 @@ def has_nan(data: memoryview, dtype: torch.dtype) -> bool:
 
 def fingerprint(tensor: torch.Tensor) -> int:
     """A checksum of all of the tensor's bytes. Never zero."""
-    if is_flat(tensor) and tensor.nbytes:
-        return xxhash.xxh3_64_intdigest(view_at(tensor.data_ptr(), tensor.nbytes)) | 1
+    if (data := bytes_of(tensor)) is not None:
+        return xxhash.xxh3_64_intdigest(data) | 1
     checksum, step = xxhash.xxh3_64(), 1 << 24
     scratch = memoryview(bytearray(min(tensor.nbytes, step)))
     for start in range(0, tensor.nbytes, step):
@@ -118,6 +160,8 @@ def sample(tensors: Sequence[torch.Tensor]) -> list[int]:
         if count <= _SAMPLE and tensor.is_cpu:
             numbers[at] = fingerprint(tensor)
             continue
+        # Raises where indexing would read memory that is not there.
+        bytes_of(tensor)
         # An odd step does not stay in one column of the usual shapes.
         step, bits = count // _SAMPLE | 1, _bits(tensor)
         if tensor.is_contiguous():

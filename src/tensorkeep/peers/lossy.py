@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import astuple, replace
 
-from tensorkeep.devices import memory
-from tensorkeep.engine.lossy import applies
+from tensorkeep import devices
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import codecs, dtypes, tree
 from tensorkeep.format.boxes import Box
@@ -21,7 +20,7 @@ from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line
-from tensorkeep.peers.pull import Pull
+from tensorkeep.peers.pull import PeerSource
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.store import Store
 from tensorkeep.wire import combine_from_streaming, deserialize_torch_tensor, serialize_torch_tensor
@@ -29,10 +28,10 @@ from tensorkeep.wire.tensors import CODEC_OF, TensorMessage
 
 _COMPRESSION = {codec: compression for compression, codec in CODEC_OF.items()}
 # Keeps a request well under its limit.
-_MOST_WISHES = 256
+_MOST_BOXES = 256
 
 
-class Wish(NamedTuple):
+class BoxRequest(NamedTuple):
     """One box of a stored tensor."""
 
     name: str
@@ -43,18 +42,21 @@ class Wish(NamedTuple):
     size: tuple[Count, ...]
 
 
-def answer(fill: Callable[[list[Read]], None], codec: str, wishes: list[Wish]) -> Iterator[bytes]:
+def answer(fill: Callable[[list[Read]], None], codec: str, requests: list[BoxRequest]) -> Iterator[bytes]:
     """The server's half. `fill` reads from the checkpoint."""
     codecs.check(codec)
-    if any(not len(wish.shape) == len(wish.offset) == len(wish.size) for wish in wishes):
+    if any(not len(request.shape) == len(request.offset) == len(request.size) for request in requests):
         raise ValueError("a box does not have its tensor's dimensions")
-    if sum(math.prod(wish.size) * dtypes.named(wish.dtype).itemsize for wish in wishes) > protocol.LARGEST_READ:
+    if (
+        sum(math.prod(request.size) * dtypes.named(request.dtype).itemsize for request in requests)
+        > protocol.LARGEST_READ
+    ):
         raise ValueError(f"a call takes at most {protocol.LARGEST_READ} bytes")
     reads = []
-    for wish in wishes:
-        stored = Stored(wish.name, dtypes.named(wish.dtype), wish.shape, wish.rank)
-        into = torch.empty(wish.size, dtype=stored.dtype, device="cpu")
-        reads.append(Read(stored, Box(wish.offset, wish.size), into))
+    for request in requests:
+        stored = Stored(request.name, dtypes.named(request.dtype), request.shape, request.rank)
+        into = torch.empty(request.size, dtype=stored.dtype, device="cpu")
+        reads.append(Read(stored, Box(request.offset, request.size), into))
     fill(reads)
     for read in reads:
         try:
@@ -65,8 +67,8 @@ def answer(fill: Callable[[list[Read]], None], codec: str, wishes: list[Wish]) -
         yield from protocol.parts(message)
 
 
-class LossyPull(Pull):
-    """The reader's half. Whatever the codec leaves alone is read as from any store."""
+class LossyPeerSource(PeerSource):
+    """The reader's half. Whatever the codec leaves alone is read as from any store. One thread calls it at a time."""
 
     def __init__(self, store: Store, described: Manifest, line: Line, folder: str | None) -> None:
         super().__init__(store, described, line, folder)
@@ -74,7 +76,7 @@ class LossyPull(Pull):
         self._codec = line.address.codec
 
     def _is_coded(self, stored: Stored) -> bool:
-        return applies(self._codec, stored.shape, stored.dtype)
+        return codecs.applies(self._codec, stored.shape, stored.dtype)
 
     def tree(self, rank: int | None = None) -> Tree:
         def mark(leaf: object) -> object:
@@ -100,18 +102,20 @@ class LossyPull(Pull):
             parts = list(map(TensorMessage.from_bytes, replies))
             starts = [at for at, part in enumerate(parts) if part.offset == 0]
             messages = [combine_from_streaming(parts[a:b]) for a, b in itertools.pairwise([*starts, len(parts)])]
-            if [(m.size, m.dtype) for m in messages] != [(wish.size, wish.dtype) for wish in wishes]:
+            if [(m.size, m.dtype) for m in messages] != [(request.size, request.dtype) for request in requests]:
                 raise CorruptError("they are not the tensors that were asked for")
             return list(map(deserialize_torch_tensor, messages))
 
-        wishes = [
-            Wish(read.stored.name, dtypes.NAMES[read.stored.dtype], read.stored.shape, read.stored.rank, *astuple(box))
+        requests = [
+            BoxRequest(
+                read.stored.name, dtypes.NAMES[read.stored.dtype], read.stored.shape, read.stored.rank, *astuple(box)
+            )
             for read, box in batch
         ]
-        arguments = self._folder, self._manifest.attempt, self._codec, list(map(tuple, wishes))
+        arguments = self._folder, self._manifest.attempt, self._codec, list(map(tuple, requests))
         tensors = self._line.call("tensors", arguments, protocol.LARGEST_READ, decode)
         for (read, box), tensor in zip(batch, tensors, strict=True):
-            memory.copy(read.into.detach()[box.within(read.box)], tensor)
+            devices.of(read.into.device).copy_in(read.into.detach()[box.within(read.box)], tensor)
 
 
 def _batches(reads: list[Read]) -> Iterator[list[tuple[Read, Box]]]:
@@ -125,10 +129,13 @@ def _batches(reads: list[Read]) -> Iterator[list[tuple[Read, Box]]]:
             step -= step % row
         for start in range(0, volume, step):
             for box in read.box.runs(start, min(start + step, volume)):
-                if box.volume * itemsize > room or len(batch) == _MOST_WISHES:
+                if box.volume * itemsize > room or len(batch) == _MOST_BOXES:
                     yield batch
                     batch, room = [], protocol.LARGEST_READ
                 batch.append((read, box))
                 room -= box.volume * itemsize
     if batch:
         yield batch
+
+
+LossyPull, Wish = LossyPeerSource, BoxRequest

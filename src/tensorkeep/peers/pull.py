@@ -12,7 +12,7 @@ from functools import partial
 from typing import NoReturn
 
 from tensorkeep.engine.read import spans
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format.index import Shard
 from tensorkeep.format.manifest import Manifest
@@ -29,7 +29,7 @@ Stream = Callable[[list[Range]], Generator[bytes, None, None]]
 _RANGES_IN_A_CALL = 64
 
 
-class _Streamed:
+class _StreamedReader:
     """A file of which each of `ranges` is read once. Several threads may take them, not quite in their order."""
 
     def __init__(self, reader: Reader, ranges: list[Range], stream: Stream) -> None:
@@ -65,11 +65,13 @@ def _arrivals(ranges: list[Range], stream: Stream) -> Generator[tuple[Range, byt
                     break
 
 
-class Pull(Native):
+class PeerSource(NativeSource):
+    """A checkpoint on a peer, read through streams. One thread calls it at a time."""
+
     def __init__(self, store: Store, described: Manifest, line: Line, folder: str | None) -> None:
         super().__init__(store, described)
         self._line, self._folder, self._span = line, folder, protocol.PART
-        self._ordinary = Native(store, described)
+        self._ordinary = NativeSource(store, described)
 
     def read(self, reads: Sequence[Read]) -> None:
         with suppress(CorruptError, NotFoundError, UnknownCall):
@@ -83,10 +85,15 @@ class Pull(Native):
             ranges[span.file].append((start, stop - start))
 
         def open_file(name: str) -> Reader:
-            return _Streamed(self._open(name), ranges[name], partial(self._line.stream, "ranges", self._folder, name))
+            return _StreamedReader(
+                self._open(name), ranges[name], partial(self._line.stream, "ranges", self._folder, name)
+            )
 
         def on_damage(name: str, shard: Shard) -> NoReturn:
             raise self._damage(name, shard)
 
         # gRPC's own threads need as much of the processor as these.
         spans.read(plan, open_file, on_damage, min(-(-cores() // 2), self._store.threads))
+
+
+Pull = PeerSource

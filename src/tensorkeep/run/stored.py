@@ -1,7 +1,5 @@
 """A checkpoint's files as they are stored: which there are, whether one is intact, and sending one on. No torch."""
 
-import mmap
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -11,11 +9,11 @@ import xxhash
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
-from tensorkeep.format.index import LARGEST_CHUNK, Index, Piece
+from tensorkeep.format.index import Index, Piece
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage import audit
-from tensorkeep.storage.store import PAGE, Reader, Store, Writer
+from tensorkeep.storage import verified
+from tensorkeep.storage.store import Reader, Store, Writer
 
 # Hears of bytes as they are dealt with, from several threads. What it raises stops the copy.
 Advance = Callable[[int], None]
@@ -23,6 +21,8 @@ Advance = Callable[[int], None]
 
 @dataclass
 class DataFile:
+    """File `number` of a rank's index. Any thread may use it."""
+
     name: str
     size: int
     index: Index
@@ -43,7 +43,7 @@ class DataFile:
 
     def is_intact(self, store: Store) -> bool:
         with suppress(NotFoundError), closing(store.open(self.name)) as reader:
-            return audit.is_intact(reader, self.pieces(), store.threads if self.is_large else 1)
+            return verified.is_intact(reader, self.pieces(), store.threads if self.is_large else 1)
         return False
 
     def send(self, source: Store, destination: Store, advance: Advance) -> None:
@@ -64,22 +64,15 @@ class DataFile:
             raise CorruptError(f"{where} is missing") from None
 
     def _stream(self, reader: Reader, writer: Writer, threads: int, where: str, advance: Advance) -> None:
-        blocks, scratch = _blocks(self.pieces()), threading.local()
-        room = max((block[-1].stop - block[0].start for block in blocks), default=0) + 2 * PAGE
+        def damage(position: int) -> CorruptError:
+            return CorruptError(f"{where} is damaged: wrong checksum in {self._owner(position)}")
 
-        def send(block: list[Piece]) -> None:
-            if not hasattr(scratch, "view"):
-                scratch.view = memoryview(mmap.mmap(-1, room))
-            base = block[0].start
-            data = reader.read(base, block[-1].stop - base, scratch.view)
-            for start, stop, checksum in block:
-                if xxhash.xxh3_128_digest(data[start - base : stop - base]) != checksum:
-                    raise CorruptError(f"{where} is damaged: wrong checksum in {self._owner(start)}")
-            writer.write(base, data)
+        def send(offset: int, data: memoryview) -> None:
+            writer.write(offset, data)
             advance(len(data))
 
         # A writer may hold a block back until the one before has come, so it has to hear of a failure.
-        run_all("copy", threads, blocks, send, on_error=writer.abort)
+        verified.scan(reader, self.pieces(), threads, damage, send, on_error=writer.abort)
 
     def _owner(self, position: int) -> str:
         """What the byte at `position` belongs to."""
@@ -107,13 +100,3 @@ def files(store: Store, found: Manifest, ranks: Sequence[int]) -> tuple[dict[str
 
     run_all("copy", min(len(ranks), store.threads), ranks, fetch)
     return indexes, [file for rank in ranks for file in data_files[rank]]
-
-
-def _blocks(pieces: list[Piece]) -> list[list[Piece]]:
-    """Pieces in runs of a few MiB, which begin on a page where they can: direct I/O needs that."""
-    blocks: list[list[Piece]] = []
-    for piece in pieces:
-        if not blocks or piece.start % LARGEST_CHUNK == 0 or piece.start - blocks[-1][0].start >= LARGEST_CHUNK:
-            blocks.append([])
-        blocks[-1].append(piece)
-    return blocks

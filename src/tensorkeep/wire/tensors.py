@@ -9,8 +9,10 @@ import msgspec
 import torch
 import xxhash
 
+from tensorkeep.devices import memory
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import boxes, codecs, dtypes
+from tensorkeep.format.codecs.codec import PartSpecs
 
 
 class CompressionType(enum.IntEnum):
@@ -89,6 +91,8 @@ def serialize_torch_tensor(
             "Only a plain dense tensor with data can be a message. Send to_dense(), dequantize() or "
             "to_local() of this one."
         )
+    # Raises where encoding or copying would read memory that is not there.
+    memory.bytes_of(tensor, "The tensor")
     parts = codecs.encode(tensor, CODEC_OF[compression]) if compression else {"values": codecs.dense(tensor)}
     views = codecs.payload_of(parts) or [memoryview(b"")]
     buffer = views[0] if allow_inplace and len(views) == 1 else b"".join(views)
@@ -99,7 +103,7 @@ def serialize_torch_tensor(
 
 def deserialize_torch_tensor(serialized_tensor: TensorMessage) -> torch.Tensor:
     """A new CPU tensor. Raises a `RuntimeError` if the message is incomplete, damaged or out of order."""
-    parts = codecs.parts_of(verified_payload(serialized_tensor), _layout(serialized_tensor))
+    parts = codecs.parts_of(verified_payload(serialized_tensor), _part_specs(serialized_tensor))
     if not serialized_tensor.compression:
         return parts["values"]
     return codecs.decode(CODEC_OF[serialized_tensor.compression], parts, dtypes.named(serialized_tensor.dtype))
@@ -109,7 +113,7 @@ def verified_payload(message: TensorMessage) -> memoryview:
     """The buffer of a whole and sound message, with no copy: for those who want bytes and no tensor."""
     if message.offset != 0:
         raise DamagedMessageError("its parts are missing, repeated or out of order")
-    if (wanted := codecs.nbytes(_layout(message))) != len(message.buffer):
+    if (wanted := codecs.nbytes(_part_specs(message))) != len(message.buffer):
         raise DamagedMessageError(f"it has {len(message.buffer)} bytes, not {wanted}")
     if _checksum(message) != message.checksum:
         raise DamagedMessageError("it does not match its checksum")
@@ -147,7 +151,7 @@ def combine_from_streaming(stream: Iterable[TensorMessage]) -> TensorMessage:
     return dataclasses.replace(first, buffer=buffer, offset=offset)
 
 
-def _layout(message: TensorMessage) -> codecs.Layout:
+def _part_specs(message: TensorMessage) -> PartSpecs:
     size = tuple(message.size)
     if len(size) > 64 or not boxes.is_shape(size):
         raise DamagedMessageError("its shape is not that of any tensor")
@@ -157,7 +161,7 @@ def _layout(message: TensorMessage) -> codecs.Layout:
         raise DamagedMessageError(f"{message.dtype!r} in compression {message.compression} is unknown") from None
     if dtype in _QUANTIZED:
         raise DamagedMessageError(f"a {dtype} tensor is more than its bytes")
-    return codecs.layout(CODEC_OF[compression], size, dtype) if compression else {"values": (size, dtype)}
+    return codecs.part_specs(CODEC_OF[compression], size, dtype) if compression else {"values": (size, dtype)}
 
 
 def _checksum(message: TensorMessage) -> bytes:

@@ -10,7 +10,7 @@ import tensorkeep as tk
 from tensorkeep.format import compression, index, manifest
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.tree import Read
-from tensorkeep.storage import audit
+from tensorkeep.storage import verified
 from tests.engine.sizes import data_files, findings, noise, read_as_documented, size
 from tests.minio import minio, s3_root  # noqa: F401
 from tests.training import assert_same, flip, frozen, make_state, train
@@ -119,7 +119,7 @@ def test_damage_anywhere_in_a_file_is_found_with_and_without_decoding(root, comp
 
     def is_intact():
         with closing(saved._store.open(file.name)) as reader:
-            return audit.is_intact(reader, pieces, 2)
+            return verified.is_intact(reader, pieces, 2)
 
     assert found.names(saved._manifest.attempt, 0) == [file.name]
     assert [piece.start for piece in pieces] + [file.stat().st_size] == [0] + [piece.stop for piece in pieces]

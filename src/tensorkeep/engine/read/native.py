@@ -19,7 +19,12 @@ from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.storage.store import PAGE, Reader, Store
 
 
-class Native:
+class NativeSource:
+    """A committed checkpoint in tensorkeep's own format, with the indexes that have been read so far.
+
+    One thread plans and reads at a time. The threads of a read only open files.
+    """
+
     def __init__(self, store: Store, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
         self._store, self._manifest = store, described
@@ -115,7 +120,7 @@ class Native:
         return found
 
     def _check_packing(self, shard: Shard, packing: index.Packing, stored: Stored) -> None:
-        if packing.codec not in (None, *codecs.CODECS):
+        if packing.codec is not None and packing.codec not in codecs.CODECS:
             raise UnsupportedError(
                 f"{self.location} has {stored.name} in the codec {packing.codec!r}. Upgrade tensorkeep."
             )
@@ -159,7 +164,9 @@ class Native:
         return [
             span
             for file, shards in wanted.items()
-            for span in spans.join(self._file(*file), (spans.want(*shard) for shard in shards.values()), self._span)
+            for span in spans.join(
+                self._file(*file), (spans.shard_read(*shard) for shard in shards.values()), self._span
+            )
         ]
 
     def read(self, reads: Sequence[Read]) -> None:
@@ -172,24 +179,24 @@ class Native:
 
     def verify(self, progress: Callable[[int], None]) -> list[str]:
         """Check every byte. Returns a line for each piece of damage."""
-        findings: dict[str, None] = {}
+        problems: dict[str, None] = {}
 
         @contextmanager
         def noting() -> Iterator[None]:
             try:
                 yield
             except CorruptError as error:
-                findings[str(error)] = None
+                problems[str(error)] = None
 
         def note(name: str, shard: Shard) -> None:
-            findings[str(self._damage(name, shard))] = None
+            problems[str(self._damage(name, shard))] = None
 
         for rank in range(self.ranks):
             with noting():
-                wants = defaultdict(list)
+                by_file = defaultdict(list)
                 for shard in self._index(rank).shards:
-                    wants[self._file(rank, shard.file)].append(spans.Want(shard, shard.start, shard.stop))
-                for name, wanted in wants.items():
+                    by_file[self._file(rank, shard.file)].append(spans.ShardRead(shard, shard.start, shard.stop))
+                for name, wanted in by_file.items():
                     with noting():
                         self._open(name).close()
                         spans.read(
@@ -198,7 +205,10 @@ class Native:
                 self.tree(rank)
                 self.generators(rank)
         with noting():
-            for _, leaf in () if findings else tree.leaves(self.tree()):
+            for _, leaf in () if problems else tree.leaves(self.tree()):
                 for stored in tree.handles(leaf):
                     self._locate(stored, boxes.whole(stored.shape))
-        return list(findings)
+        return list(problems)
+
+
+Native = NativeSource

@@ -21,7 +21,10 @@ class Source(Trees, Protocol):
 
 
 @runtime_checkable
-class Sourcing(Protocol):
+class SourceProvider(Protocol):
     """A store with ways of its own to read a checkpoint: a lossy wire, a second copy."""
 
     def source(self, described: Manifest) -> Source: ...
+
+
+Sourcing = SourceProvider

@@ -6,50 +6,51 @@ from dataclasses import dataclass
 
 import msgspec
 import torch
-import xxhash
 
+from tensorkeep import devices
 from tensorkeep.devices import memory
 from tensorkeep.devices.arena import Slot
-from tensorkeep.engine import packing
 from tensorkeep.errors import CorruptError
-from tensorkeep.format import index
+from tensorkeep.format import index, packing
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Shard
 from tensorkeep.format.tree import Read
 from tensorkeep.runtime.threads import cores, run_all
+from tensorkeep.storage import verified
 from tensorkeep.storage.store import PAGE, Reader
+from tensorkeep.storage.verified import Fetched, Scratch
 
 # Unpacking is work for the cores, and each thread holds two blocks.
 _UNPACK_THREADS = 16
 # For more tensors in a span, a system call for each costs more than a second copy.
 _MOST_STRAIGHT = 16
 
-# Bytes `first` to `last` of a file, and the address that they go to in one plain copy.
-_Stretch = tuple[int, int, int]
+# Bytes `first` to `last` of a file, and the memory that they go to as they are. Its `Read` keeps that alive.
+_DirectCopy = tuple[int, int, memoryview]
 # Is told the file and the shard.
 OnDamage = Callable[[str, Shard], None]
 
 
-class Want(msgspec.Struct, gc=False):
+class ShardRead(msgspec.Struct, gc=False):
     """Whole chunks of a shard, from byte `start` to `stop` of its file, and the reads that they serve."""
 
     shard: Shard
     start: int
     stop: int
-    stretches: list[_Stretch] = []
+    copies: list[_DirectCopy] = []
     # Each with its overlap with the shard.
     others: list[tuple[Read, Box]] = []
 
     @property
     def is_read(self) -> bool:
         """If not, it is only verified."""
-        return bool(self.stretches or self.others)
+        return bool(self.copies or self.others)
 
     @property
     def is_straight(self) -> bool:
         """Whether all of it goes to one place, as it is stored."""
-        is_plain = len(self.stretches) == 1 and not self.others and not self.shard.packing
-        return is_plain and self.stretches[0][:2] == (self.start, self.stop)
+        is_plain = len(self.copies) == 1 and not self.others and not self.shard.packing
+        return is_plain and self.copies[0][:2] == (self.start, self.stop)
 
 
 @dataclass
@@ -59,23 +60,23 @@ class Span:
     file: str
     start: int
     stop: int
-    wants: list[Want]
+    shards: list[ShardRead]
 
     @property
     def is_packed(self) -> bool:
-        return self.wants[0].shard.packing is not None
+        return self.shards[0].shard.packing is not None
 
     def stored(self) -> tuple[int, int]:
         """The bytes to ask the store for."""
-        first, last = self.wants[0], self.wants[-1]
+        first, last = self.shards[0], self.shards[-1]
         start, _ = first.shard.stored(self.start, min(first.stop, self.stop))
         _, stop = last.shard.stored(max(last.start, self.start), self.stop)
         return start, stop
 
 
-def want(shard: Shard, reads: list[tuple[Read, Box]]) -> Want:
+def shard_read(shard: Shard, reads: list[tuple[Read, Box]]) -> ShardRead:
     """Each read comes with its overlap with the shard."""
-    wanted = Want(shard, shard.start, shard.stop)
+    wanted = ShardRead(shard, shard.start, shard.stop)
     if reads[0][1] != shard.box:
         itemsize, spans = reads[0][0].stored.dtype.itemsize, [overlap.span(shard.box) for _, overlap in reads]
         start = shard.start + min(first for first, _ in spans) * itemsize
@@ -83,22 +84,22 @@ def want(shard: Shard, reads: list[tuple[Read, Box]]) -> Want:
         wanted.start = max(start - start % shard.chunk, shard.start)
         wanted.stop = min(stop + -stop % shard.chunk, shard.stop)
     for read, overlap in reads:
-        if stretch := _stretch(shard, read, overlap):
-            wanted.stretches.append(stretch)
+        if copy := _direct_copy(shard, read, overlap):
+            wanted.copies.append(copy)
         else:
             wanted.others.append((read, overlap))
     return wanted
 
 
-def join(file: str, wants: Iterable[Want], size: int) -> list[Span]:
+def join(file: str, shards: Iterable[ShardRead], size: int) -> list[Span]:
     """Spans of up to `size` bytes, a power of two, or of one chunk where that is more."""
     spans: list[Span] = []
-    for wanted in sorted(wants, key=lambda wanted: wanted.start):
+    for wanted in sorted(shards, key=lambda wanted: wanted.start):
         for start, stop in index.chunks(wanted.start, wanted.stop, max(size, wanted.shard.chunk)):
             last = spans[-1] if spans else None
             if last and start - last.stop <= PAGE and (stop - 1) // size == last.start // size:
                 last.stop = stop
-                last.wants.append(wanted)
+                last.shards.append(wanted)
             else:
                 spans.append(Span(file, start, stop, [wanted]))
     return spans
@@ -116,16 +117,11 @@ def read(
     left = dict.fromkeys((span.file for span in spans), 0)
     for span in spans:
         left[span.file] += 1
-    locks, scratch = {file: threading.Lock() for file in left}, threading.local()
-    room = max((span.stop - span.start for span in spans), default=0) + 2 * PAGE
+    locks = {file: threading.Lock() for file in left}
+    longest = max((span.stop - span.start for span in spans), default=0)
+    scratch, unpacked = (Scratch(longest, lambda size: Slot(size).view) for _ in range(2))
     # Threads beyond the cores are there to wait for the store. Hashing, they would only fight over the GIL.
     computing = threading.Semaphore(cores())
-
-    def slot(name: str) -> memoryview:
-        if name not in vars(scratch):
-            setattr(scratch, name, Slot(room))
-        view: memoryview = getattr(scratch, name).view
-        return view
 
     def work(span: Span) -> None:
         with locks[span.file]:
@@ -133,12 +129,9 @@ def read(
                 readers[span.file] = open_file(span.file)
         reader, (start, stop) = readers[span.file], span.stored()
         if not _read_straight(span, reader):
-            data = slot("stored")[: stop - start]
-            # A check of the files must see the disk, not a copy in memory.
-            if not (span.wants[0].is_read and reader.read_cached(start, data)):
-                data = reader.read(start, stop - start, slot("stored"))
+            fetched = Fetched(reader, start, stop, scratch, from_cache=span.shards[0].is_read)
             with computing:
-                _deliver(span, start, data, slot("plain") if span.is_packed else data, on_damage)
+                _deliver(span, fetched, unpacked.view if span.is_packed else None, on_damage)
         progress(stop - start)
         with locks[span.file]:
             left[span.file] -= 1
@@ -146,7 +139,7 @@ def read(
                 readers.pop(span.file).close()
 
     try:
-        if spans and spans[0].wants[0].is_read:
+        if spans and spans[0].shards[0].is_read:
             first = readers[spans[0].file] = open_file(spans[0].file)
             if first.read_cached(0, memoryview(bytearray(1))):
                 threads = min(threads, cores())
@@ -163,66 +156,59 @@ def _read_straight(span: Span, reader: Reader) -> bool:
 
     False if the span has to be read the ordinary way, which is also what reports damage.
     """
-    if len(span.wants) > _MOST_STRAIGHT or not all(wanted.is_straight for wanted in span.wants):
+    if len(span.shards) > _MOST_STRAIGHT or not all(wanted.is_straight for wanted in span.shards):
         return False
-    for wanted in span.wants:
-        shard, (first, _, target) = wanted.shard, wanted.stretches[0]
+    for wanted in span.shards:
+        shard, (first, _, target) = wanted.shard, wanted.copies[0]
         for low, high in index.chunks(max(first, span.start), min(wanted.stop, span.stop), shard.chunk):
-            chunk = memory.view_at(target + low - first, high - low)
-            if not reader.read_cached(low, chunk):
-                return False
-            if xxhash.xxh3_128_digest(chunk) != shard.checksum(low):
-                # Damaged bytes must not stay in a live tensor, where they would pass for weights.
-                chunk[:] = bytes(len(chunk))
+            if not verified.read_cached(reader, low, shard.checksum(low), target[low - first : high - first]):
                 return False
     return True
 
 
-def _deliver(span: Span, origin: int, stored: memoryview, data: memoryview, on_damage: OnDamage) -> None:
-    """`stored` begins at byte `origin` of the file. `data` is `stored` itself, or room to unpack that into."""
+def _deliver(span: Span, fetched: Fetched, room: memoryview | None, on_damage: OnDamage) -> None:
+    """`room` is for unpacking a span of a packed file."""
     base = span.start
-    address = memory.address(data) - base
-    for wanted in span.wants:
+    for wanted in span.shards:
         shard = wanted.shard
         start, stop = max(wanted.start, base), min(wanted.stop, span.stop)
         for low, high in index.chunks(start, stop, shard.chunk):
             begin, end = shard.stored(low, high)
-            chunk = stored[begin - origin : end - origin]
-            if (
-                len(chunk) < end - begin
-                or xxhash.xxh3_128_digest(chunk) != shard.checksum(low)
-                or (shard.packing and wanted.is_read and not _unpack(shard, low, chunk, data[low - base : high - base]))
-            ):
+            chunk = fetched.chunk(begin, end, shard.checksum(low))
+            if room and chunk and wanted.is_read:
+                chunk = _unpack(shard, low, chunk, room[low - base : high - base])
+            if chunk is None:
                 on_damage(span.file, shard)
                 break
             # Copied now, while hashing has left it in the cache.
-            for first, last, target in wanted.stretches:
+            for first, last, target in wanted.copies:
                 if (begin := max(first, low)) < (end := min(last, high)):
-                    memory.move(target + begin - first, address + begin, end - begin)
+                    memory.copy_bytes(target[begin - first : end - first], chunk[begin - low : end - low])
         else:
             for read, overlap in wanted.others:
-                _place(shard, data[start - base : stop - base], start, read, overlap)
+                data = room[start - base : stop - base] if room else fetched.unchecked(start, stop)
+                _place(shard, data, start, read, overlap)
 
 
-def _unpack(shard: Shard, start: int, chunk: memoryview, into: memoryview) -> bool:
+def _unpack(shard: Shard, start: int, chunk: memoryview, into: memoryview) -> memoryview | None:
     try:
         packing.unpack(shard, start, chunk, into)
     except CorruptError:
-        return False
-    return True
+        return None
+    return into
 
 
-def _stretch(shard: Shard, read: Read, overlap: Box) -> _Stretch | None:
-    into = read.into
-    if into.dtype != read.stored.dtype or not memory.is_flat(into):
+def _direct_copy(shard: Shard, read: Read, overlap: Box) -> _DirectCopy | None:
+    into = memory.bytes_of(read.into, read.stored.name)
+    if into is None or read.into.dtype != read.stored.dtype:
         return None
     if shard.box == read.box:
-        return shard.start, shard.stop, into.data_ptr()
+        return shard.start, shard.stop, into
     (first, last), (target, end) = overlap.span(shard.box), overlap.span(read.box)
     if not last - first == end - target == overlap.volume:
         return None
-    size = into.itemsize
-    return shard.start + first * size, shard.start + last * size, into.data_ptr() + target * size
+    size = read.stored.dtype.itemsize
+    return shard.start + first * size, shard.start + last * size, into[target * size : end * size]
 
 
 def _place(shard: Shard, data: memoryview, start: int, read: Read, overlap: Box) -> None:
@@ -231,5 +217,5 @@ def _place(shard: Shard, data: memoryview, start: int, read: Read, overlap: Box)
     for run in shard.box.runs(first, first + len(flat)):
         if part := run.overlap(overlap):
             source: torch.Tensor = flat[at : at + run.volume].view(run.size)
-            memory.copy(read.into.detach()[part.within(read.box)], source[part.within(run)])
+            devices.of(read.into.device).copy_in(read.into.detach()[part.within(read.box)], source[part.within(run)])
         at += run.volume

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 import torch
 
-from tensorkeep.engine import lossy
-from tensorkeep.format import boxes, dtypes, header, index, manifest
+from tensorkeep.format import boxes, codecs, dtypes, header, index, manifest
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, Grid, Tensor
 from tensorkeep.state.leaves import Leaf, Motion, Role
@@ -27,7 +26,7 @@ _WORTH_THE_RISK_UNFROZEN = 1 << 20
 
 # Tensors that are likely to change together or not at all: their motion, whether they have been seen to
 # change, and the path of what holds them.
-_Kin = tuple[Motion, bool, str]
+_Group = tuple[Motion, bool, str]
 
 
 class Part(msgspec.Struct, frozen=True, gc=False):
@@ -46,8 +45,8 @@ class Part(msgspec.Struct, frozen=True, gc=False):
         return self.box.volume * self.dtype.itemsize
 
 
-class Spot(msgspec.Struct, frozen=True, gc=False):
-    """The place of a part, which has position `part` in the list that the layout was made from."""
+class Extent(msgspec.Struct, frozen=True, gc=False):
+    """The bytes that a part takes up in a file. It has position `part` in the list that the layout was made from."""
 
     part: int
     file: int
@@ -66,13 +65,13 @@ class Block:
     start: int
     stop: int
     deferred: bool
-    spots: list[Spot] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
     # Stretches that hold small parameters, which are searched for NaN together.
     watched: list[tuple[int, int, torch.dtype]] = field(default_factory=list)
 
 
 def share(
-    leaves: Sequence[Leaf], catalog: Catalog, rank: int, codecs: Mapping[str, str]
+    leaves: Sequence[Leaf], catalog: Catalog, rank: int, codec_of: Mapping[str, str]
 ) -> tuple[list[Part], list[torch.Tensor], list[Tensor]]:
     """What the plan gives this rank to write, the tensors for that, and its versions of per-rank tensors."""
     planned = {tensor.name: tensor for tensor in catalog.tensors}
@@ -91,7 +90,7 @@ def share(
         elif not (in_mesh[plan.writers.mesh] if isinstance(plan.writers, Grid) else plan.writers == rank):
             continue
         # The catalog describes only one rank's version of a tensor that is kept per rank.
-        if (codec := codecs.get(leaf.name)) and not lossy.applies(codec, leaf.shape, leaf.dtype):
+        if (codec := codec_of.get(leaf.name)) and not codecs.applies(codec, leaf.shape, leaf.dtype):
             codec = None
         for box, tensor in shards:
             parts.append(Part(leaf.name, leaf.dtype, box, leaf.is_parameter, leaf.deferred, leaf.motion, codec))
@@ -99,55 +98,58 @@ def share(
     return parts, tensors, own
 
 
-def _steady_kin(parts: list[Part], restless: frozenset[str]) -> dict[int, _Kin]:
+def _steady_groups(parts: list[Part], volatile: frozenset[str]) -> dict[int, _Group]:
     """The parts that may stay as they are from save to save, by position. One change spoils a whole file."""
-    kin = {
-        at: (part.motion, part.name in restless, part.name.rpartition("/")[0])
+    groups = {
+        at: (part.motion, part.name in volatile, part.name.rpartition("/")[0])
         for at, part in enumerate(parts)
         if part.motion is not Motion.TRAINED and (part.motion is not Motion.OTHER or part.size >= WORTH_A_FILE)
     }
 
-    def sizes() -> Counter[_Kin]:
-        found: Counter[_Kin] = Counter()
-        for at, key in kin.items():
+    def sizes() -> Counter[_Group]:
+        found: Counter[_Group] = Counter()
+        for at, key in groups.items():
             found[key] += parts[at].size
         return found
 
     apart = sizes()
     least = max(apart.total() * _SMALLEST_SHARE, WORTH_A_FILE)
-    kin = {at: key if apart[key] >= least else (*key[:2], "") for at, key in kin.items()}
+    groups = {at: key if apart[key] >= least else (*key[:2], "") for at, key in groups.items()}
     pooled = sizes()
     steady = {key: size for key, size in pooled.items() if size >= WORTH_A_FILE}
     if sum(steady.values()) < _WORTH_THE_RISK_UNFROZEN:
         steady = {key: size for key, size in steady.items() if key[0] is Motion.FROZEN}
     if not steady or sum(steady.values()) < _WORTH_THE_RISK * sum(part.size for part in parts):
         return {}
-    return {at: key for at, key in kin.items() if key in steady}
+    return {at: key for at, key in groups.items() if key in steady}
 
 
 class Layout:
     """Shards lie back to back, as safetensors has them. Deferred, steady and packed parts have files of their own.
 
-    `restless` is `None` where no file is going to be shared.
+    `volatile` names the tensors that were expected to be steady and have changed. It is `None` where no file is
+    going to be shared. A layout does not change once it is made, so any thread may read it.
     """
 
-    def __init__(self, parts: list[Part], block: int, compress: bool, restless: frozenset[str] | None) -> None:
-        self.parts, self.compress, self.restless = parts, compress, restless
+    def __init__(self, parts: list[Part], block: int, compress: bool, volatile: frozenset[str] | None) -> None:
+        self.parts, self.compress, self.volatile = parts, compress, volatile
         # By file. Sizes and places are those before packing.
         self.headers: list[bytes] = []
         self.sizes: list[int] = []
-        self.spots: list[list[Spot]] = []
+        self.extents: list[list[Extent]] = []
         self.blocks: list[Block] = []
         # The files that are worth comparing with the last checkpoint's, and those that are packed.
         self.steady: list[int] = []
         self.packed: set[int] = set()
         self._block = block
-        kin = {} if restless is None else _steady_kin(parts, restless)
+        steady_groups = {} if volatile is None else _steady_groups(parts, volatile)
         groups = defaultdict(list)
         for position, part in enumerate(parts):
             # A file of empty tensors would have no block to be written with, if it had no header either.
             packed = bool((compress or part.codec) and part.size)
-            groups[part.deferred, position not in kin, kin.get(position, ()), packed].append(position)
+            groups[part.deferred, position not in steady_groups, steady_groups.get(position, ()), packed].append(
+                position
+            )
         for (deferred, moves, _, packed), positions in sorted(groups.items()):
             # Wide elements first keeps every element aligned, so none is cut by a chunk's edge.
             positions.sort(key=lambda at: (-parts[at].dtype.itemsize, not parts[at].is_parameter))
@@ -175,23 +177,24 @@ class Layout:
         if packed:
             self.packed.add(file)
         head = b"" if packed else header.encode((part.name, part.dtype, part.box) for part in parts)
-        spots, start = [], len(head)
+        extents, start = [], len(head)
         for position, part in zip(positions, parts, strict=True):
             size = part.size
-            # Each chunk has a codebook of its own, so these are long.
-            chunk = index.LARGEST_CHUNK if part.codec == "quantile_8bit" else index.chunk_size(size)
+            chunk = (
+                index.LARGEST_CHUNK if part.codec and codecs.CODECS[part.codec].long_chunks else index.chunk_size(size)
+            )
             watched = part.dtype if part.is_parameter and size >= index.SMALLEST_CHUNK else None
-            spots.append(Spot(position, file, start, start + size, min(chunk, self._block), watched))
+            extents.append(Extent(position, file, start, start + size, min(chunk, self._block), watched))
             start += size
         blocks = [Block(file, low, high, deferred) for low, high in index.chunks(0, start, self._block)]
-        for spot, part in zip(spots, parts, strict=True):
-            for low, high in index.chunks(spot.start, spot.stop, self._block):
+        for extent, part in zip(extents, parts, strict=True):
+            for low, high in index.chunks(extent.start, extent.stop, self._block):
                 block = blocks[low // self._block]
-                block.spots.append(spot)
-                if part.is_parameter and not spot.watched:
+                block.extents.append(extent)
+                if part.is_parameter and not extent.watched:
                     joins = block.watched and block.watched[-1][1:] == (low, part.dtype)
                     block.watched.append((block.watched.pop()[0] if joins else low, high, part.dtype))
         self.headers.append(head)
         self.sizes.append(start)
-        self.spots.append(spots)
+        self.extents.append(extents)
         self.blocks += blocks

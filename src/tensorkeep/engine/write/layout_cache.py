@@ -1,11 +1,10 @@
-"""How one rank's shards are filed, over the saves of a run: what was worked out for one save serves the next."""
+"""What one rank has worked out for one save, kept to serve the next."""
 
 from collections.abc import Mapping
 
 import msgspec
 
-from tensorkeep.engine import lossy
-from tensorkeep.engine.write import reuse
+from tensorkeep.engine.write import lossy, reuse
 from tensorkeep.engine.write.layout import Layout, Part
 from tensorkeep.engine.write.reuse import Previous, Reuse
 from tensorkeep.format.index import Catalog, Index
@@ -13,18 +12,23 @@ from tensorkeep.storage.store import Store
 
 
 class LayoutCache:
+    """The layout, the codecs and the previous checkpoint's index, kept for as long as they still hold.
+
+    The training thread calls `codecs` and `arrange`, and then the save's thread calls `conclude`. Never both at once.
+    """
+
     def __init__(self, block: int, compress: bool, shares: bool) -> None:
         self._block, self._compress = block, compress
-        self._restless = frozenset[str]() if shares else None
+        self._volatile = frozenset[str]() if shares else None
         self._codecs: tuple[Catalog | None, dict[str, str]] = None, {}
         self._previous: Previous | None = None
         # Those of the latest save.
-        self.layout = Layout([], block, compress, self._restless)
+        self.layout = Layout([], block, compress, self._volatile)
         self.reuse: Reuse | None = None
 
-    def codecs(self, wishes: Mapping[str, str], catalog: Catalog, values: bytes) -> dict[str, str]:
+    def codecs(self, by_pattern: Mapping[str, str], catalog: Catalog, values: bytes) -> dict[str, str]:
         if self._codecs[0] is not catalog:
-            self._codecs = catalog, lossy.assign(wishes, catalog, values)
+            self._codecs = catalog, lossy.assign(by_pattern, catalog, values)
         return self._codecs[1]
 
     def arrange(self, parts: list[Part], earlier: tuple[Store, str] | None, rank: int) -> None:
@@ -37,18 +41,18 @@ class LayoutCache:
             self._previous = reuse.recall(*earlier, rank)
             if self._previous is None:
                 return
-            self._restless = frozenset(self._previous.index.restless)
+            self._volatile = frozenset(self._previous.index.restless)
             self._lay_out(parts)
         self.reuse = Reuse(self._previous, self.layout)
 
     def _lay_out(self, parts: list[Part]) -> None:
-        if parts != self.layout.parts or self._restless != self.layout.restless:
-            self.layout = Layout(parts, self._block, self._compress, self._restless)
+        if parts != self.layout.parts or self._volatile != self.layout.volatile:
+            self.layout = Layout(parts, self._block, self._compress, self._volatile)
 
     def conclude(self, written: Index, store: Store, attempt: str, rank: int) -> Index:
         """The index, with what the next save should know, even if that is another process's."""
-        if self._restless is not None and self.layout.steady:
-            self._restless |= self.reuse.restless(written.shards) if self.reuse else set()
-            written = msgspec.structs.replace(written, restless=sorted(self._restless))
+        if self._volatile is not None and self.layout.steady:
+            self._volatile |= self.reuse.volatile(written.shards) if self.reuse else set()
+            written = msgspec.structs.replace(written, restless=sorted(self._volatile))
             self._previous = reuse.remember(store, attempt, rank, written, self.layout)
         return written

@@ -20,7 +20,9 @@ NO_SAMPLE = 0
 _MOST_ROWS = 1 << 18
 
 
-class Sketch(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class LeafSpec(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A leaf without its data."""
+
     name: str
     dtype: str
     shape: Shape
@@ -34,18 +36,18 @@ class Sketch(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Outline(NamedTuple):
     """Five parts, each encoded on its own so that the leader fetches and reads each distinct one once."""
 
-    sketches: bytes
+    specs: bytes
     # Each has one axis of copies, then the axes that cut.
     meshes: bytes
-    # The boxes that follow no rule, each with the position of its sketch.
+    # The boxes that follow no rule, each with the position of its spec.
     boxes: bytes
-    # One 64-bit number for each sketch: of a sample that must be equal, and of contents that may be.
+    # One 64-bit number for each spec: of a sample that must be equal, and of contents that may be.
     samples: bytes
     contents: bytes
 
 
-def _sketch(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[Sketch], list[Mesh]]:
-    sketches = []
+def _describe(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[LeafSpec], list[Mesh]]:
+    specs = []
     meshes: dict[Mesh, int] = {}
     arranged: dict[Split, Mesh] = {}
     for leaf in leaves:
@@ -56,8 +58,8 @@ def _sketch(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[Sket
             mesh = meshes.setdefault(arranged[split], len(meshes))
             dims = tuple(dim for _, dim in split.cuts)
         name = dtypes.NAMES[leaf.dtype]
-        sketches.append(Sketch(leaf.name, name, leaf.shape, leaf.role, leaf.is_parameter, mesh, dims))
-    return sketches, list(meshes)
+        specs.append(LeafSpec(leaf.name, name, leaf.shape, leaf.role, leaf.is_parameter, mesh, dims))
+    return specs, list(meshes)
 
 
 def _arrange(split: Split, members: tuple[int, ...], name: str) -> Mesh:
@@ -77,12 +79,12 @@ def _arrange(split: Split, members: tuple[int, ...], name: str) -> Mesh:
 
 
 def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outline:
-    sketches, meshes = _sketch(leaves, members)
+    specs, meshes = _describe(leaves, members)
     boxes: list[tuple[int, Box]] = []
     samples, contents = [NO_SAMPLE] * len(leaves), [NO_SAMPLE] * len(leaves)
     sampled: dict[int, torch.Tensor] = {}
     for at, leaf in enumerate(leaves):
-        mesh = sketches[at].mesh
+        mesh = specs[at].mesh
         if leaf.role is Role.SHARDED and mesh is None:
             boxes += [(at, box) for box, _ in leaf.shards]
             # If several ranks have its beginning, they must have the same.
@@ -92,7 +94,7 @@ def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outl
             continue
         elif leaf.role is Role.COMPARED:
             contents[at] = memory.fingerprint(leaf.shards[0][1])
-        # A mesh of some of the ranks may have a twin on others, which must hold the same.
+        # A mesh of some of the ranks may have a copy on others, which must hold the same.
         elif leaf.role is Role.REPLICATED or (
             mesh is not None and len(meshes[mesh].ranks) < len(members) and meshes[mesh].ranks[0] == rank
         ):
@@ -103,7 +105,7 @@ def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outl
     for at, number in _rows({at: t for at, t in sampled.items() if leaves[at].is_parameter and _has_rows(t)}):
         samples[at] = (samples[at] + 2 * number) % 2**64
     encode, numbers = msgspec.msgpack.encode, struct.Struct(f"<{len(leaves)}Q")
-    return Outline(encode(sketches), encode(meshes), encode(boxes), numbers.pack(*samples), numbers.pack(*contents))
+    return Outline(encode(specs), encode(meshes), encode(boxes), numbers.pack(*samples), numbers.pack(*contents))
 
 
 def _has_rows(tensor: torch.Tensor) -> bool:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tensorkeep.engine.write.layout import WORTH_A_FILE, Layout
+from tensorkeep.engine.write.sinks import SharedSink
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format import dtypes, index, manifest
-from tensorkeep.format.index import CHECKSUM_SIZE, File, Index, Shard
+from tensorkeep.format.index import CHECKSUM_SIZE, Index, Shard
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.runtime import log
-from tensorkeep.storage import audit
+from tensorkeep.storage import verified
 from tensorkeep.storage.store import Store
 
 
@@ -52,45 +53,49 @@ def remember(store: Store, attempt: str, rank: int, written: Index, layout: Layo
 
 
 class Reuse:
-    """One save's look at the previous checkpoint."""
+    """One save's look at the previous checkpoint. Several threads may each try a file of their own."""
 
     def __init__(self, previous: Previous, layout: Layout) -> None:
         self._previous, self._layout = previous, layout
 
     @cached_property
-    def _twins(self) -> dict[int, tuple[int, list[Shard]]]:
+    def _matches(self) -> dict[int, tuple[int, list[Shard]]]:
         """By file: the earlier file that has the same tensors in the same places, and its shards."""
         layout, old = self._layout, self._previous.index
         shards = _by_file(old.shards)
         if layout is self._previous.layout:
             return {file: (file, shards[file]) for file in layout.steady}
         known = {(file.header, *map(_form, shards[n])): (n, shards[n]) for n, file in enumerate(old.files)}
-        twins = {}
+        matches = {}
         for file in layout.steady:
             form: list[Hashable] = [manifest.seal(layout.headers[file])]
-            for spot in layout.spots[file]:
-                part = layout.parts[spot.part]
+            for extent in layout.extents[file]:
+                part = layout.parts[extent.part]
                 packing = (dtypes.NAMES[part.dtype], part.codec) if file in layout.packed else None
-                form.append((part.name, part.box, spot.start, spot.stop, spot.chunk, packing))
-            if twin := known.get(tuple(form)):
-                twins[file] = twin
-        return twins
+                form.append((part.name, part.box, extent.start, extent.stop, extent.chunk, packing))
+            if match := known.get(tuple(form)):
+                matches[file] = match
+        return matches
 
-    def try_file(self, file: int, checksums: Callable[[int], list[bytes]], store: Store, name: str) -> bool:
-        """Share `file` if it is unchanged. `checksums` gives a block's, spot by spot, and is asked in order."""
-        if file not in self._twins:
-            return False
-        number, shards = self._twins[file]
-        old = {spot.part: shard for spot, shard in zip(self._layout.spots[file], shards, strict=True)}
+    def try_file(
+        self, file: int, checksums: Callable[[int], list[bytes]], store: Store, name: str
+    ) -> SharedSink | None:
+        """Share `file` if it is unchanged. `checksums` gives a block's, extent by extent, and is asked in order."""
+        if file not in self._matches:
+            return None
+        number, shards = self._matches[file]
+        old = {extent.part: shard for extent, shard in zip(self._layout.extents[file], shards, strict=True)}
         for at, block in enumerate(self._layout.blocks):
             if block.file == file:
-                for spot, found in zip(block.spots, checksums(at), strict=True):
-                    shard = old[spot.part]
+                for extent, found in zip(block.extents, checksums(at), strict=True):
+                    shard = old[extent.part]
                     if not shard.checksums.startswith(
-                        found, shard.number(max(spot.start, block.start)) * CHECKSUM_SIZE
+                        found, shard.number(max(extent.start, block.start)) * CHECKSUM_SIZE
                     ):
-                        return False
-        return self._share(number, store, name)
+                        return None
+        if not self._share(number, store, name):
+            return None
+        return SharedSink((self._previous.index.files[number], [shard.packing for shard in shards]))
 
     def _share(self, number: int, store: Store, name: str) -> bool:
         previous = self._previous
@@ -104,7 +109,7 @@ class Reuse:
                     if reader.stamp == stamp:
                         return True
             with closing(store.open(name)) as reader:
-                if audit.is_intact(reader, previous.index.pieces(number), store.threads):
+                if verified.is_intact(reader, previous.index.pieces(number), store.threads):
                     return True
             log.logger.warning(
                 "%s/%s is damaged, so this save writes its tensors again. Run `tensorkeep verify` on the root to "
@@ -114,15 +119,10 @@ class Reuse:
         store.delete([name])
         return False
 
-    def describe(self, file: int) -> tuple[File, list[index.Packing | None]]:
-        """A shared file, as the previous index has it."""
-        number, shards = self._twins[file]
-        return self._previous.index.files[number], [shard.packing for shard in shards]
-
-    def restless(self, shards: list[Shard]) -> set[str]:
+    def volatile(self, shards: list[Shard]) -> set[str]:
         """The tensors whose change has kept a file that is otherwise as it was from being shared."""
         new, found = _by_file(shards), set[str]()
-        for file, (_, old) in self._twins.items():
+        for file, (_, old) in self._matches.items():
             changed = {was.name for was, now in zip(old, new[file], strict=True) if was.checksums != now.checksums}
             if sum(shard.stop - shard.start for shard in old if shard.name not in changed) >= WORTH_A_FILE:
                 found |= changed
