@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tensorkeep.peers.served import Served
-from tensorkeep.storage import Place
+from tensorkeep.peers.served import RootServer
+from tensorkeep.session.schemes import place_at
 
 
 @pytest.fixture
@@ -13,6 +13,8 @@ def serve(monkeypatch):
     with ExitStack() as stack:
 
         def start(root, port=0, lease=600, **options):
-            return stack.enter_context(closing(Served(Place(root).store, "127.0.0.1", port, lease=lease, **options)))
+            return stack.enter_context(
+                closing(RootServer(place_at(root).store, "127.0.0.1", port, lease=lease, **options))
+            )
 
         yield start

@@ -11,7 +11,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.peers import protocol
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tensorkeep.wire import MSGPackSerializer
 from tests.cli.test_commands import run  # noqa: F401
 from tests.roots import file_of, fill
@@ -27,7 +27,7 @@ def test_only_files_of_committed_checkpoints_can_be_read(serve, root):
     for name in ("notes.txt", "manifest.json", "checkpoint_1/notes.txt", f"checkpoint_1/{stray}"):
         (root / name).write_text("private")
     shutil.copytree(root / "checkpoint_1", root / "other")
-    store = Place(serve(root).url).store
+    store = place_at(serve(root).url).store
     assert store.list() == ([], ["checkpoint_1"])
     assert set(store.child("checkpoint_1").list().files) == {*os.listdir(root / "checkpoint_1")} - {"notes.txt", stray}
     for folder, name in [
@@ -78,7 +78,7 @@ def test_a_token_is_asked_for_and_never_shown(serve, root, monkeypatch):
     with pytest.raises(tk.StorageError, match="refuses this token") as caught:
         tk.Checkpointer(url, {}, storage_options={"token": SECRET + "!"}).restore()
     checkpoint = tk.open(url, storage_options={"token": SECRET})
-    assert SECRET not in f"{caught.value} {checkpoint!r} {checkpoint._store._line.address!r}"
+    assert SECRET not in f"{caught.value} {checkpoint!r} {checkpoint._store._client.address!r}"
     monkeypatch.setenv("TENSORKEEP_TOKEN", SECRET)
     assert tk.load(url)["w"].tolist() == checkpoint["w"].tolist() == [1] * 8
 
@@ -118,7 +118,7 @@ def test_a_port_in_use_is_an_error(serve, root):
 )
 def test_a_wrong_address_is_explained_and_not_repeated(url, advice):
     with pytest.raises(ValueError, match=advice) as caught:
-        Place(url)
+        place_at(url)
     assert SECRET not in str(caught.value)
 
 

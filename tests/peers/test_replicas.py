@@ -8,7 +8,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.format.manifest import Manifest, Seal, index_name
-from tensorkeep.peers.replicas import nodes, ring
+from tensorkeep.peers.replicas import cluster, nodes
 from tensorkeep.wire.processes import has_died
 from tests.children import PATIENCE
 from tests.peers.nodes import torchrun
@@ -85,7 +85,7 @@ def test_only_the_copies_that_are_lacking_are_made(held, homes, replicas, wanted
     seals = [Seal(0, "0" * 32)] * len(set().union(*held))
     described = Manifest(attempt="0" * 16, sequence=1, created=0, step=1, tag=None, metrics={}, indexes=seals)
     files = [{index_name(described.attempt, rank) for rank in ranks} for ranks in held]
-    assert ring.plan(described, files, homes, replicas) == wanted
+    assert cluster.plan(described, files, homes, replicas) == wanted
 
 
 def test_a_master_whose_name_is_loopback_listens_where_the_others_can_reach_it():

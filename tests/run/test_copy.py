@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import tensorkeep as tk
 from tensorkeep.cli import app
-from tensorkeep.run.copying import _Delivery
+from tensorkeep.run.copying import _FolderCopy
 from tensorkeep.storage.files import LocalWriter
 from tests.roots import contents, file_of, fill, resumed, steps, weights
 from tests.run.mirrors import copy, largest, lora
@@ -78,7 +78,7 @@ def test_a_damaged_checkpoint_is_named_and_left_out_and_the_others_arrive(root, 
 def test_a_copy_that_stops_at_any_step_commits_nothing_and_goes_on_from_there(root, tmp_path):
     (_, state), *_ = lora(root, 1)
     size = sum(file.stat().st_size for file in root.glob("*/*-*"))
-    points = [(LocalWriter, "write"), (_Delivery, "put"), (os, "replace")]
+    points = [(LocalWriter, "write"), (_FolderCopy, "put"), (os, "replace")]
     resent = []
     for owner, name in points:
         there = tmp_path / name

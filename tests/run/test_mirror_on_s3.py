@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import tensorkeep as tk
 from tensorkeep.cli import app
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.roots import contents, fill, resumed, steps, weights
 from tests.run.mirrors import arrived, copy, largest, lora, save, until
 from tests.storage.proxy import COMMIT, LISTING, PART
@@ -28,7 +28,7 @@ def test_a_fresh_machine_goes_on_from_s3_and_keep_applies_there(root, tmp_path, 
         assert ckpt.restore().step == 3 and state["w"].tolist() == [3] * 8
         save(ckpt, state, 4)
 
-    assert Place(s3_root).store.list().folders == ["checkpoint_1", "checkpoint_4"]
+    assert place_at(s3_root).store.list().folders == ["checkpoint_1", "checkpoint_4"]
     assert resumed(s3_root) == 4
 
 
@@ -36,7 +36,7 @@ def test_a_root_on_s3_can_have_a_folder_as_its_mirror(root, s3_root):
     fill(s3_root, [1, 2, 3], keep=1, mirror=root)
 
     assert steps(root) == [3] and resumed(root) == 3
-    assert Place(s3_root).store.list().folders == ["checkpoint_3"]
+    assert place_at(s3_root).store.list().folders == ["checkpoint_3"]
 
 
 def test_a_frozen_base_crosses_the_network_once(root, s3_root, proxy, options):
@@ -117,7 +117,7 @@ def test_damage_in_mid_file_leaves_nothing_on_s3(root, s3_root, minio):
     flip(largest(root), 30 << 20)
 
     assert "wrong checksum in big" in copy(root, s3_root, code=1)[0]["problem"]
-    assert not any(Place(s3_root).store.list()) and not minio.open_uploads()
+    assert not any(place_at(s3_root).store.list()) and not minio.open_uploads()
 
 
 def test_import_reads_and_writes_urls_and_export_reads_them(s3_root, tmp_path):
@@ -126,7 +126,7 @@ def test_import_reads_and_writes_urls_and_export_reads_them(s3_root, tmp_path):
 
     state = {"w": torch.arange(5.0)}
     torch.save(state, tmp_path / "in.pt")
-    Place(s3_root).store.put("in.pt", (tmp_path / "in.pt").read_bytes())
+    place_at(s3_root).store.put("in.pt", (tmp_path / "in.pt").read_bytes())
 
     assert run("import", f"{s3_root}/in.pt", f"{s3_root}/ours") == 0
     assert run("export", f"{s3_root}/ours", tmp_path / "out.pt", "--to", "torch") == 0

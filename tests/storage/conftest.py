@@ -1,6 +1,6 @@
 import pytest
 
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.minio import minio, s3_root  # noqa: F401
 from tests.storage.proxy import proxied
 
@@ -14,4 +14,4 @@ def proxy(minio):  # noqa: F811
 @pytest.fixture
 def remote(proxy):
     """An empty S3 store behind the proxy."""
-    return Place(proxy.upstream.new_root(), proxy.options).store
+    return place_at(proxy.upstream.new_root(), proxy.options).store

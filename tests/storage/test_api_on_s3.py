@@ -11,7 +11,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.format import manifest
 from tensorkeep.run import history
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.minio import ACCESS_KEY, SECRET_KEY, key_of
 from tests.storage.proxy import COMMIT, LISTING, PART
 
@@ -91,7 +91,7 @@ def test_every_function_takes_storage_options_and_stores_no_secret(minio):
     live = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
     tk.restore(live, path, **options)
     assert_same(live, state)
-    names = Place(path, minio.options).store.list().files
+    names = place_at(path, minio.options).store.list().files
     assert len({manifest.attempt_of(name) for name in names if name != manifest.NAME}) == 1
     stored = [bytes(minio.client().get(f"{key_of(path)}/{name}").bytes()) for name in names]
     assert not any(word.encode() in data for data in stored for word in (ACCESS_KEY, SECRET_KEY))
@@ -146,7 +146,7 @@ def test_a_save_whose_commit_is_yet_to_come_does_not_look_like_a_lost_manifest(s
     with tk.Checkpointer(s3_root, weight(1), storage_options=proxy.options) as ckpt:
         ckpt.save(1)
         proxy.wait_for(COMMIT)
-        found = history.survey(Place(s3_root).store)
+        found = history.survey(place_at(s3_root).store)
         proxy.unstall.set()
 
     assert (found.uncommitted, found.orphans) == (["checkpoint_1"], {})
@@ -168,15 +168,15 @@ def test_nothing_at_an_address_is_not_found(s3_root):
 
 
 def test_save_refuses_a_prefix_that_holds_other_things(s3_root):
-    Place(s3_root).store.put("notes.txt", b"mine")
+    place_at(s3_root).store.put("notes.txt", b"mine")
 
     with pytest.raises(tk.CheckpointError):
         tk.save(weight(1), s3_root)
-    assert Place(s3_root).store.list() == (["notes.txt"], [])
+    assert place_at(s3_root).store.list() == (["notes.txt"], [])
 
 
 def test_a_checkpoint_copied_to_a_folder_loads_there(saved, tmp_path):
-    source = Place(saved).store.child("checkpoint_10")
+    source = place_at(saved).store.child("checkpoint_10")
     for name in source.list().files:
         (tmp_path / name).write_bytes(source.get(name, 1 << 20))
 
@@ -196,7 +196,7 @@ def test_one_tensor_of_a_large_checkpoint_costs_a_few_small_requests(s3_root, pr
 def test_roots_whose_names_begin_alike_neither_see_nor_prune_each_other(s3_root, minio):
     run1, run10 = s3_root + "1", s3_root + "10"
     save_steps(run10, [1, 2, 7])
-    Place(run1).store.put("notes.txt", b"mine")
+    place_at(run1).store.put("notes.txt", b"mine")
 
     save_steps(run1, [1, 2, 3], keep=1)
 
@@ -308,7 +308,7 @@ def test_a_missing_bucket_or_a_wrong_key_is_no_fresh_start(saved, minio):
 
 @pytest.mark.filterwarnings("ignore:.*checkpoint_20")
 def test_restore_falls_back_past_a_lost_object(saved):
-    newest = Place(saved).store.child("checkpoint_20")
+    newest = place_at(saved).store.child("checkpoint_20")
     newest.delete(name for name in newest.list().files if name.endswith(".safetensors"))
 
     with tk.Checkpointer(saved, weight(0)) as ckpt:

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import tensorkeep as tk
 from tensorkeep.cli import app
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.minio import ACCESS_KEY
 from tests.storage.drive import ATTEMPT
 
@@ -47,7 +47,7 @@ def test_diff_compares_within_a_bucket_and_with_a_folder(root, tmp_path):
 
 def test_verify_finds_a_flipped_bit(root):
     assert [line["ok"] for line in run("verify", root)] == [True] * 3
-    store = Place(root).store.child("checkpoint_2")
+    store = place_at(root).store.child("checkpoint_2")
     (name,) = [name for name in store.list().files if name.endswith(".safetensors")]
     data = bytearray(store.get(name, 1 << 20))
     data[-1] ^= 1
@@ -57,7 +57,7 @@ def test_verify_finds_a_flipped_bit(root):
 
 
 def test_prune_deletes_old_checkpoints_and_spares_what_may_be_a_save_in_flight(root):
-    store = Place(root).store
+    store = place_at(root).store
     store.child("checkpoint_4").put(f"{ATTEMPT}-0-0.safetensors", b"data")
 
     assert [line["step"] for line in run("prune", root, "--keep", "1")] == [1, 2]

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from tensorkeep.errors import NotFoundError, StorageError
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.storage.drive import MIB, commit, noise, read, write
 from tests.storage.proxy import COMMIT, COMPLETE, FAULTS, LISTING, PART, READ, START
@@ -22,9 +22,9 @@ def through(proxy, fault):
     """A store that holds one file, and does not wait long where the test makes it wait."""
     timeout = {"client_options": {"timeout": "500ms"}} if fault == "stall" else {}
     root = proxy.upstream.new_root()
-    direct = Place(root, proxy.upstream.options).store
+    direct = place_at(root, proxy.upstream.options).store
     direct.put("file", SMALL)
-    return Place(root, proxy.options | timeout).store, direct
+    return place_at(root, proxy.options | timeout).store, direct
 
 
 def held(store):
@@ -113,7 +113,7 @@ def test_a_commit_whose_every_reply_is_lost_is_found_to_have_succeeded(remote, p
 
 def test_retries_wait_longer_and_longer_within_their_bounds():
     options = {"endpoint": "http://127.0.0.1:1", "access_key_id": "a", "secret_access_key": "b"}
-    settings = Place("s3://bucket", options).store.bucket.settings
+    settings = place_at("s3://bucket", options).store.bucket.settings
     state = random.getstate()
 
     series = [list(settings.pauses()) for _ in range(300)]
@@ -126,7 +126,7 @@ def test_retries_wait_longer_and_longer_within_their_bounds():
 
 def test_retries_end_at_their_deadline(proxy, minio):
     retries = {"max_retries": 10**9, "retry_timeout": timedelta(milliseconds=50)}
-    store = Place(minio.new_root(), proxy.options | {"retry_config": retries}).store
+    store = place_at(minio.new_root(), proxy.options | {"retry_config": retries}).store
     proxy.spoil(LISTING, "busy")
 
     with pytest.raises(StorageError, match="503"):
@@ -137,9 +137,9 @@ def test_retries_end_at_their_deadline(proxy, minio):
 @pytest.mark.parametrize("wrong", ["bucket", "access_key_id", "secret_access_key"])
 def test_a_missing_bucket_or_a_wrong_key_never_looks_like_an_empty_store(minio, name, wrong):
     if wrong == "bucket":
-        store, advice = Place("s3://no-such-bucket/run", minio.options).store, "bucket's name"
+        store, advice = place_at("s3://no-such-bucket/run", minio.options).store, "bucket's name"
     else:
-        store, advice = Place(minio.new_root(), minio.options | {wrong: "mistaken"}).store, "credentials"
+        store, advice = place_at(minio.new_root(), minio.options | {wrong: "mistaken"}).store, "credentials"
 
     with pytest.raises(StorageError, match=advice) as raised:
         CALLS[name][1](store)
@@ -158,7 +158,7 @@ def test_a_server_that_is_down_is_an_error_and_is_logged_meanwhile(proxy, minio,
         closed.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(StorageError, match=endpoint):
-            Place(minio.new_root(), proxy.options | {"endpoint": endpoint}).store.list()
+            place_at(minio.new_root(), proxy.options | {"endpoint": endpoint}).store.list()
 
     assert "Trying again" in caplog.text
 
@@ -168,7 +168,7 @@ def test_a_server_that_is_down_is_an_error_and_is_logged_meanwhile(proxy, minio,
 def test_no_secret_reaches_an_error_or_a_log(proxy, minio, caplog, name, fault):
     caplog.set_level(logging.DEBUG)
     endpoint = proxy.options["endpoint"].replace("//", "//user:endpoint-password@")
-    place = Place(minio.new_root(), proxy.options | {"session_token": TOKEN, "endpoint": endpoint})
+    place = place_at(minio.new_root(), proxy.options | {"session_token": TOKEN, "endpoint": endpoint})
     proxy.spoil("", fault)
 
     with pytest.raises(StorageError) as raised:
@@ -180,7 +180,7 @@ def test_no_secret_reaches_an_error_or_a_log(proxy, minio, caplog, name, fault):
 
 
 def test_a_key_with_a_line_break_is_an_ordinary_error(minio):
-    store = Place(minio.new_root(), minio.options | {"access_key_id": ACCESS_KEY + "\n"}).store
+    store = place_at(minio.new_root(), minio.options | {"access_key_id": ACCESS_KEY + "\n"}).store
 
     with pytest.raises(StorageError, match="line break"):
         store.list()

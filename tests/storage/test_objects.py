@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkeep.errors import StorageError
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.objects import store as object_store
 from tensorkeep.storage.objects.upload import part_size
 from tests.minio import key_of
@@ -149,7 +149,7 @@ def test_sharing_moves_no_bytes_and_stops_at_the_copy_limit(remote, proxy, monke
 
 def test_the_same_address_on_another_server_is_not_shared_from(remote, minio):
     remote.put("file", b"data")
-    elsewhere = Place(remote.location, minio.options).store
+    elsewhere = place_at(remote.location, minio.options).store
 
     assert not elsewhere.share("copy", remote, "file")
 
@@ -157,9 +157,9 @@ def test_the_same_address_on_another_server_is_not_shared_from(remote, minio):
 PROCESSES = """
 import os, signal, sys, threading
 from tensorkeep.errors import StorageError
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
-store = Place(sys.argv[1]).store
+store = place_at(sys.argv[1]).store
 
 def in_child(name):
     if not (pid := os.fork()):
@@ -194,4 +194,4 @@ def test_forks_and_exits_never_hang_or_harm_an_upload(s3_root):
 
     assert done.returncode == 0, done.stderr
     assert "second child from a process that was forked" in done.stdout
-    assert Place(s3_root).store.list().files == ["across a fork", "at exit", "first child"]
+    assert place_at(s3_root).store.list().files == ["across a fork", "at exit", "first child"]

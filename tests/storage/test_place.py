@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.minio import ACCESS_KEY, BUCKET, SECRET_KEY
 
 # These stores are only constructed: nothing is sent.
@@ -33,7 +33,7 @@ AZ = {"endpoint": NOWHERE, "account_name": "account", "token": SECRET_KEY}
     ],
 )
 def test_spellings_of_a_root(spelling, options, location):
-    assert Place(spelling, options).store.location == location
+    assert place_at(spelling, options).store.location == location
 
 
 @pytest.mark.parametrize(
@@ -53,19 +53,19 @@ def test_spellings_of_a_root(spelling, options, location):
 )
 def test_a_mistake_is_named_at_once_and_no_secret_is_quoted(spelling, options, message):
     with pytest.raises(ValueError, match=message) as raised:
-        Place(spelling, options)
+        place_at(spelling, options)
 
     assert SECRET_KEY not in "".join(traceback.format_exception(raised.value))
 
 
 def test_an_unknown_scheme_names_the_known_ones():
     with pytest.raises(UnsupportedError, match=r"no store for hdfs://.*s3://"):
-        Place("hdfs://cluster/run")
+        place_at("hdfs://cluster/run")
 
 
 def test_credentials_are_taken_in_the_usual_spellings(minio):
     root, endpoint = minio.new_root(), minio.options["endpoint"]
-    Place(root, minio.options).store.put("file", b"data")
+    place_at(root, minio.options).store.put("file", b"data")
     credential = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY, "expires_at": None}
 
     for options in (
@@ -75,22 +75,22 @@ def test_credentials_are_taken_in_the_usual_spellings(minio):
         {"config": minio.options, "client_options": {"allow_http": True}},
         {"endpoint": endpoint, "credential_provider": lambda: credential},
     ):
-        assert Place(root, options).store.get("file", 4) == b"data"
+        assert place_at(root, options).store.get("file", 4) == b"data"
 
 
 def test_options_win_over_the_environment(minio, s3_root, proxy, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "stale")
 
-    Place(s3_root, proxy.options).store.put("file", b"data")
+    place_at(s3_root, proxy.options).store.put("file", b"data")
 
     assert len(proxy.requests) == 1
 
 
 def test_a_whole_bucket_can_be_a_root(s3_root):
-    Place(s3_root).store.put("file", b"data")
+    place_at(s3_root).store.put("file", b"data")
     folder = s3_root.split("/")[3]
 
-    bucket = Place(f"s3://{BUCKET}").store
+    bucket = place_at(f"s3://{BUCKET}").store
 
     assert folder in bucket.list().folders
     assert bucket.child(folder).child("run").get("file", 4) == b"data"
@@ -98,8 +98,8 @@ def test_a_whole_bucket_can_be_a_root(s3_root):
 
 def test_obstore_is_not_imported_until_used_and_its_absence_names_the_extra():
     program = (
-        "import sys; from tensorkeep.storage import Place; Place('.'); assert 'obstore' not in sys.modules;"
-        "sys.modules['obstore'] = None; Place('s3://bucket/run')"
+        "import sys; from tensorkeep.session.schemes import place_at; place_at('.'); assert 'obstore' not in sys.modules;"
+        "sys.modules['obstore'] = None; place_at('s3://bucket/run')"
     )
 
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -114,7 +114,7 @@ def test_nothing_of_another_account_in_the_environment_is_mixed_into_the_options
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another-account")
     values = {"AWS_SESSION_TOKEN": "its-token", "AWS_ENDPOINT_URL_S3": minio.options["endpoint"]}
     monkeypatch.setenv(variable, values.get(variable, ""))
-    one, other = (Place(f"{s3_root}/{name}", proxy.options).store for name in ("one", "other"))
+    one, other = (place_at(f"{s3_root}/{name}", proxy.options).store for name in ("one", "other"))
 
     one.put("file", b"data")
 
@@ -127,4 +127,4 @@ def test_the_environments_session_token_goes_with_its_own_key(minio, s3_root, mo
     monkeypatch.setenv("AWS_SESSION_TOKEN", "its-token")
 
     with pytest.raises(OSError, match="InvalidTokenId"):
-        Place(s3_root, minio.options).store.list()
+        place_at(s3_root, minio.options).store.list()

@@ -3,13 +3,13 @@
 import pytest
 
 from tensorkeep.errors import CorruptError, NotFoundError
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tests.storage.drive import MIB, commit, noise, read, write
 
 
 @pytest.fixture(params=["local", "s3"])
 def store(request, tmp_path):
-    return Place(tmp_path / "run" if request.param == "local" else request.getfixturevalue("s3_root")).store
+    return place_at(tmp_path / "run" if request.param == "local" else request.getfixturevalue("s3_root")).store
 
 
 def contents(store):
@@ -36,7 +36,7 @@ def test_names_are_taken_literally(store, name):
 
     assert contents(store) == ([], [name])
     assert contents(store.child(name)) == ([name], [])
-    assert Place(f"{store.location}/{name}/").store.get(name, 4) == b"data"
+    assert place_at(f"{store.location}/{name}/").store.get(name, 4) == b"data"
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_missing_file_is_not_shared_and_its_name_stays_free(store):
 
 
 def test_files_are_not_shared_between_kinds_of_store(tmp_path, s3_root):
-    local, remote = Place(tmp_path).store, Place(s3_root).store
+    local, remote = place_at(tmp_path).store, place_at(s3_root).store
     local.put("file", b"data")
     remote.put("file", b"data")
 

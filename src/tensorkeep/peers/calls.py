@@ -47,6 +47,8 @@ class UnknownCall(StorageError):
 
 
 class _Stub:
+    """The methods of one cached channel. Any thread may call them."""
+
     def __init__(self, channel: Any) -> None:
         # glibc keeps freed memory up to twice the largest block that it has seen freed. With less, it gives each
         # reply's memory back to the kernel, and the next reply faults it in again. This block is never touched.
@@ -60,7 +62,7 @@ def _credentials(trusted: bytes) -> Any:
     return grpc.ssl_channel_credentials(trusted or None)
 
 
-class Line:
+class PeerClient:
     """Calls to one peer, from any thread. Every call can be repeated without harm."""
 
     def __init__(self, address: Address, *, retries: bool = True) -> None:
@@ -165,3 +167,6 @@ class Line:
 
 def payload(replies: Iterable[bytes]) -> memoryview:
     return verified_payload(combine_from_streaming(map(TensorMessage.from_bytes, replies)))
+
+
+Line = PeerClient

@@ -9,11 +9,10 @@ from tensorkeep.engine.read.source import Sourcing
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.peers import address
-from tensorkeep.peers.calls import Line, payload
+from tensorkeep.peers.calls import PeerClient, payload
 from tensorkeep.peers.lossy import LossyPull
-from tensorkeep.peers.protocol import LARGEST_READ
+from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
 from tensorkeep.peers.pull import Pull
-from tensorkeep.peers.readonly import ReadOnly
 from tensorkeep.storage.store import Listing
 from tensorkeep.wire.tensors import TensorMessage, verified_payload
 
@@ -21,12 +20,12 @@ from tensorkeep.wire.tensors import TensorMessage, verified_payload
 def connect(text: str, options: Mapping[str, Any]) -> "PeerStore":
     """The store at `tk://text`. Nothing is sent yet."""
     peer, folder = address.parse(text, options)
-    return PeerStore(Line(peer), folder)
+    return PeerStore(PeerClient(peer), folder)
 
 
 @dataclass
 class PeerReader:
-    line: Line
+    client: PeerClient
     folder: str | None
     name: str
     size: int
@@ -50,7 +49,7 @@ class PeerReader:
                 done += len(data)
             return done
 
-        return self.line.call("read", (self.folder, self.name, offset, len(into)), len(into), fill)
+        return self.client.call("read", (self.folder, self.name, offset, len(into)), len(into), fill)
 
     def read_cached(self, offset: int, into: memoryview) -> bool:
         return False
@@ -59,23 +58,27 @@ class PeerReader:
         """The server holds files by checkpoint, for as long as any of them is being read."""
 
 
-class PeerStore(ReadOnly, Sourcing):
-    def __init__(self, line: Line, folder: str | None = None) -> None:
-        self._line, self._folder = line, folder
-        self.location = f"{line.address.url}/{folder}" if folder else line.address.url
+class PeerStore(Sourcing):
+    """A `Readable` whose files another process serves. Any thread may use it."""
+
+    threads, request = READ_THREADS, LARGEST_READ
+
+    def __init__(self, client: PeerClient, folder: str | None = None) -> None:
+        self._client, self._folder = client, folder
+        self.location = f"{client.address.url}/{folder}" if folder else client.address.url
 
     def child(self, name: str) -> "PeerStore":
-        return PeerStore(self._line, f"{self._folder}/{name}" if self._folder else name)
+        return PeerStore(self._client, f"{self._folder}/{name}" if self._folder else name)
 
     def list(self) -> Listing:
-        listing: Listing = self._line.value("list", self._folder, kind=Listing)
+        listing: Listing = self._client.value("list", self._folder, kind=Listing)
         return listing
 
     def open(self, name: str) -> PeerReader:
-        return PeerReader(self._line, self._folder, name, self._line.value("size", self._folder, name, kind=Count))
+        return PeerReader(self._client, self._folder, name, self._client.value("size", self._folder, name, kind=Count))
 
     def get(self, name: str, limit: int) -> bytes:
-        return bytes(self._line.call("get", (self._folder, name, limit), limit, payload))
+        return bytes(self._client.call("get", (self._folder, name, limit), limit, payload))
 
     def source(self, described: Manifest) -> Pull:
-        return (LossyPull if self._line.address.codec else Pull)(self, described, self._line, self._folder)
+        return (LossyPull if self._client.address.codec else Pull)(self, described, self._client, self._folder)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NoReturn
 
 from tensorkeep.devices.arena import Slot
 from tensorkeep.engine.read.native import Native
@@ -17,9 +18,10 @@ from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.format.tree import Read
-from tensorkeep.peers.readonly import ReadOnly
+from tensorkeep.peers.protocol import READ_THREADS
 from tensorkeep.run import history
-from tensorkeep.storage.store import PAGE, Listing, Reader, Store
+from tensorkeep.runtime import threads
+from tensorkeep.storage.store import PAGE, Listing, Readable, Reader
 from tensorkeep.wire import DHTExpiration, HeapEntry, ValueWithExpiration
 
 # A checkpoint's folder and attempt.
@@ -27,7 +29,7 @@ _Key = tuple[str, str]
 
 
 @dataclass
-class _Borrowed:
+class _SharedReader:
     reader: Reader
     size: int
     stamp: str | None = None
@@ -46,10 +48,12 @@ def files_of(names: list[str], attempt: str) -> list[str]:
     return [name for name in names if manifest.attempt_of(name) == attempt and not name.endswith(".draft")]
 
 
-class Held(ReadOnly):
-    """The open files of one committed checkpoint."""
+class OpenCheckpoint:
+    """The open files of one committed checkpoint, as a `Readable`. The server's threads share it."""
 
-    def __init__(self, store: Store, described: Manifest) -> None:
+    threads = READ_THREADS
+
+    def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self._manifest, self.request = store.location, described, store.request
         self.readers: dict[str, Reader] = {}
         # The calls that are using the files now.
@@ -64,7 +68,7 @@ class Held(ReadOnly):
             self.close()
             raise
 
-    def child(self, name: str) -> Store:
+    def child(self, name: str) -> NoReturn:
         raise NotFoundError(f"{self.location} has no folders")
 
     def list(self) -> Listing:
@@ -73,7 +77,7 @@ class Held(ReadOnly):
     def open(self, name: str) -> Reader:
         if name not in self.readers:
             raise NotFoundError(f"{self.location}/{name} is missing")
-        return _Borrowed(self.readers[name], self.readers[name].size)
+        return _SharedReader(self.readers[name], self.readers[name].size)
 
     def get(self, name: str, limit: int) -> bytes:
         if (reader := self.open(name)).size > limit:
@@ -97,44 +101,47 @@ class Held(ReadOnly):
 
 
 class Leases:
-    """Past `most_files` open files, idle leases end early, the oldest first."""
+    """The checkpoints that the server's threads hold open, and a thread that closes each when its lease ends.
+
+    Past `most_files` open files, idle leases end early, the oldest first.
+    """
 
     def __init__(self, seconds: float, most_files: int) -> None:
         self._seconds, self._most_files = seconds, most_files
         self._changed = threading.Condition()
-        self._held: dict[_Key, ValueWithExpiration[Held]] = {}
+        self._leases: dict[_Key, ValueWithExpiration[OpenCheckpoint]] = {}
         # One entry a lease. A renewal leaves it behind, and it catches up when it reaches the top.
         self._heap: list[HeapEntry[_Key]] = []
         self._is_closed = False
-        threading.Thread(target=self._expire, name="tensorkeep-leases", daemon=True).start()
+        threads.thread("leases", self._expire, daemon=True).start()
 
     def _renewed(self) -> DHTExpiration:
         return time.monotonic() + self._seconds
 
     @contextmanager
-    def hold(self, store: Store, attempt: str) -> Iterator[Held]:
+    def hold(self, store: Readable, attempt: str) -> Iterator[OpenCheckpoint]:
         key = store.location, attempt
         with self._changed:
-            held = self._held[key].value if key in self._held else self._take(key, store)
-            held.users += 1
+            opened = self._leases[key].value if key in self._leases else self._take(key, store)
+            opened.users += 1
         try:
-            yield held
+            yield opened
         finally:
             with self._changed:
-                held.users -= 1
-                self._held[key] = ValueWithExpiration(held, self._renewed())
+                opened.users -= 1
+                self._leases[key] = ValueWithExpiration(opened, self._renewed())
 
-    def _take(self, key: _Key, store: Store) -> Held:
+    def _take(self, key: _Key, store: Readable) -> OpenCheckpoint:
         if (described := history.read_manifest(store)).attempt != key[1]:
             raise NotFoundError(f"{store.location} has no such checkpoint. It may have been saved again")
-        files = sum(len(lease.value.readers) for lease in self._held.values())
-        for other, lease in sorted(self._held.items(), key=lambda item: item[1].expiration_time):
+        files = sum(len(lease.value.readers) for lease in self._leases.values())
+        for other, lease in sorted(self._leases.items(), key=lambda item: item[1].expiration_time):
             if files > self._most_files and not lease.value.users:
                 files -= len(lease.value.readers)
-                self._held.pop(other).value.close()
-        self._heap = [entry for entry in self._heap if entry.key in self._held]
+                self._leases.pop(other).value.close()
+        self._heap = [entry for entry in self._heap if entry.key in self._leases]
         heapq.heapify(self._heap)
-        lease = self._held[key] = ValueWithExpiration(Held(store, described), self._renewed())
+        lease = self._leases[key] = ValueWithExpiration(OpenCheckpoint(store, described), self._renewed())
         heapq.heappush(self._heap, HeapEntry(lease.expiration_time, key))
         self._changed.notify()
         return lease.value
@@ -146,16 +153,16 @@ class Leases:
                     self._changed.wait(self._heap[0].expiration_time - time.monotonic() if self._heap else None)
                     continue
                 key = heapq.heappop(self._heap).key
-                held, until = self._held[key]
-                if held.users or until > time.monotonic():
-                    heapq.heappush(self._heap, HeapEntry(self._renewed() if held.users else until, key))
+                opened, until = self._leases[key]
+                if opened.users or until > time.monotonic():
+                    heapq.heappush(self._heap, HeapEntry(self._renewed() if opened.users else until, key))
                 else:
-                    self._held.pop(key).value.close()
+                    self._leases.pop(key).value.close()
 
     def close(self) -> None:
         """No call may be running."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
-            while self._held:
-                self._held.popitem()[1].value.close()
+            while self._leases:
+                self._leases.popitem()[1].value.close()

@@ -20,6 +20,8 @@ TOKEN_KEY = "token-bin"
 
 # The most bytes that one range of a file, or one call for tensors, may have.
 LARGEST_READ = 1 << 23
+# How many reads in flight keep a peer busy.
+READ_THREADS = 4
 PART = 1 << 20
 LARGEST_MESSAGE = 1 << 24
 

@@ -11,15 +11,18 @@ from tensorkeep.peers.files import file_calls, folder_of
 from tensorkeep.peers.leases import Leases, files_of
 from tensorkeep.peers.server import Server, plain
 from tensorkeep.run import history
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
 
 
-class Served:
-    """Serves `root` until it is closed. A pruned checkpoint stays readable while reads are under `lease` s apart."""
+class RootServer:
+    """Serves `root`, on the threads of a `Server`, until it is closed.
+
+    A pruned checkpoint stays readable while reads are under `lease` seconds apart.
+    """
 
     def __init__(
         self,
-        root: Store,
+        root: Readable,
         host: str,
         port: int,
         *,
@@ -44,11 +47,11 @@ class Served:
         self._leases.close()
 
     @contextmanager
-    def _lend(self, folder: str | None, name: str) -> Iterator[Store]:
+    def _lend(self, folder: str | None, name: str) -> Iterator[Readable]:
         store = folder_of(self._root, folder)
         if attempt := manifest.attempt_of(name):
-            with self._leases.hold(store, attempt) as held:
-                yield held
+            with self._leases.hold(store, attempt) as opened:
+                yield opened
         elif name == manifest.NAME and _files(store):
             yield store
         else:
@@ -65,11 +68,11 @@ class Served:
         return plain(([], [*(record.folder for record in found.records), *found.damaged]))
 
     def _tensors(self, folder: str | None, attempt: str, codec: str, wishes: list[lossy.Wish]) -> Iterator[bytes]:
-        with self._leases.hold(folder_of(self._root, folder), attempt) as held:
-            yield from lossy.answer(held.fill, codec, wishes)
+        with self._leases.hold(folder_of(self._root, folder), attempt) as opened:
+            yield from lossy.answer(opened.fill, codec, wishes)
 
 
-def _files(store: Store) -> list[str]:
+def _files(store: Readable) -> list[str]:
     """Those of the checkpoint in `store`. A damaged manifest is shown, so that it is not taken for no checkpoint."""
     try:
         attempt = history.read_manifest(store).attempt
@@ -91,3 +94,6 @@ def _descriptors() -> int:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+Served = RootServer

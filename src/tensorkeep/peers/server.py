@@ -42,7 +42,10 @@ def is_loopback(host: str) -> bool:
 
 
 class Server:
-    """Listens from when it is made. `tls` is a private key and its certificate chain, as PEM."""
+    """Listens from when it is made, and runs `methods` on a pool of threads.
+
+    `tls` is a private key and its certificate chain, as PEM.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Server:
                 "secret, here and for every reader."
             )
         self._pool = ThreadPoolExecutor(_THREADS, "tensorkeep-serve")
-        self._server = grpc.server(self._pool, [_Door(methods, token)], options=_OPTIONS)
+        self._server = grpc.server(self._pool, [_Router(methods, token)], options=_OPTIONS)
         bind = protocol.authority(host, port)
         try:
             if tls:
@@ -78,7 +81,9 @@ class Server:
         self._pool.shutdown()
 
 
-class _Door(grpc.GenericRpcHandler):  # type: ignore[misc]
+class _Router(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """Checks a call's token and finds its method, on gRPC's thread."""
+
     def __init__(self, methods: Mapping[str, Method], token: str | None) -> None:
         self._token = os.fsencode(token) if token else None
         self._handlers = {

@@ -9,7 +9,7 @@ from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Best
 from tensorkeep.run.label import as_step
 from tensorkeep.runtime import log
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
 
 Which = int | str | Best | None
 
@@ -17,8 +17,8 @@ Which = int | str | Best | None
 _MOST_RACES = 20
 
 
-class Shelf(Protocol):
-    """A place beside the root that has checkpoints of the same run."""
+class Mirror(Protocol):
+    """A second root that has checkpoints of the same run."""
 
     @property
     def location(self) -> str: ...
@@ -29,31 +29,37 @@ class Shelf(Protocol):
     def address(self, record: Record) -> str:
         """What the other ranks need to find one of its checkpoints; on the leader."""
 
-    def open(self, address: str, record: Record) -> Store:
+    def open(self, address: str, record: Record) -> Readable:
         """That checkpoint's folder; on every rank."""
 
 
 class Chooser:
-    """Of the copies of one checkpoint, the root's is tried first, and then the shelves' in their order."""
+    """Chooses for one read, on the thread that reads, and remembers which copies that read has found damaged.
 
-    def __init__(self, place: Store, which: Any, shelves: Sequence[Shelf] = ()) -> None:
-        self._place, self.shelves = place, shelves
+    Of the copies of one checkpoint, the root's is tried first, and then the mirrors' in their order.
+    """
+
+    def __init__(self, root: Readable, which: Any, mirrors: Sequence[Mirror] = ()) -> None:
+        self._root, self.mirrors = root, mirrors
         self.which: Which = which if which is None or isinstance(which, str | Best) else as_step(which)
-        # By shelf (`None` for the root) and checkpoint: what was wrong with that copy.
+        # By mirror (`None` for the root) and checkpoint: what was wrong with that copy.
         self._failed: dict[tuple[int | None, Key], str] = {}
-        # By shelf: why it cannot be listed.
+        # By mirror: why it cannot be listed.
         self._down: dict[int, StorageError] = {}
         # By checkpoint: who has a copy.
         self._copies: dict[Key, list[int | None]] = {}
         # The root's own.
         self.history = History()
-        # The shelf that the last choice is on; `None` for the root.
-        self.shelf: int | None = None
+        # The mirror that the last choice is on; `None` for the root.
+        self.mirror: int | None = None
         # A line for each checkpoint that the last choice passed over, and that is newer or may be.
         self.passed_over: list[str] = []
 
+    shelves = property(lambda self: self.mirrors)
+    shelf = property(lambda self: self.mirror)
+
     def reject(self, record: Record, why: str) -> None:
-        self._failed[self.shelf, record.key] = why
+        self._failed[self.mirror, record.key] = why
 
     def choose(self) -> Record | None:
         """`None` only if the newest is wanted and there is no checkpoint at all.
@@ -61,8 +67,8 @@ class Chooser:
         The root is read anew each time: what looked like damage may have been a writer's pruning.
         """
         found = self._gather()
-        if sum(shelf not in self._copies.get(failed, ()) for shelf, failed in self._failed) > _MOST_RACES:
-            raise NotFoundError(f"The checkpoints of {self._place.location} are pruned faster than they can be read.")
+        if sum(mirror not in self._copies.get(failed, ()) for mirror, failed in self._failed) > _MOST_RACES:
+            raise NotFoundError(f"The checkpoints of {self._root.location} are pruned faster than they can be read.")
         self.passed_over = []
         try:
             chosen = self._newest(found) if self.which is None else self._named(found)
@@ -70,43 +76,43 @@ class Chooser:
             self._require_all(str(error))
             raise
         if chosen is None:
-            self._require_all(f"{self._place.location} has no checkpoint.")
+            self._require_all(f"{self._root.location} has no checkpoint.")
             self.passed_over = list(found.orphans.values())
             return None
-        self.shelf = self._untried(chosen)[0]
+        self.mirror = self._untried(chosen)[0]
         self.passed_over += self._faults(chosen)
         if not isinstance(self.which, int):
             self.passed_over += found.orphans.values()
-        for shelf, why in self._down.items():
-            self.passed_over.append(f"{self.shelves[shelf].location} may have a newer one ({why.strerror or why})")
+        for mirror, why in self._down.items():
+            self.passed_over.append(f"{self.mirrors[mirror].location} may have a newer one ({why.strerror or why})")
         return chosen
 
     def _gather(self) -> History:
-        """The checkpoints of the root and the shelves, as one history."""
-        self.history = history.survey(self._place)
+        """The checkpoints of the root and the mirrors, as one history."""
+        self.history = history.survey(self._root)
         places: dict[int | None, History] = {None: self.history}
-        for number, shelf in enumerate(self.shelves):
+        for number, mirror in enumerate(self.mirrors):
             if number not in self._down:
                 try:
-                    places[number] = shelf.survey()
+                    places[number] = mirror.survey()
                 except StorageError as error:
                     self._down[number] = error
         self._copies = {}
         for where, found in places.items():
-            found.rejected = {failed for shelf, failed in self._failed if shelf == where}
+            found.rejected = {failed for mirror, failed in self._failed if mirror == where}
             for record in found.records:
                 self._copies.setdefault(record.key, []).append(where)
         return history.together(list(places.values()))
 
     def _require_all(self, finding: str) -> None:
-        """What has not been found may be on a shelf that is down."""
-        for shelf, why in self._down.items():
+        """What has not been found may be on a mirror that is down."""
+        for mirror, why in self._down.items():
             raise StorageError(
-                f"{finding} {self.shelves[shelf].location} may have one, but cannot be listed: {why.strerror or why}"
+                f"{finding} {self.mirrors[mirror].location} may have one, but cannot be listed: {why.strerror or why}"
             ) from None
 
     def _untried(self, record: Record) -> list[int | None]:
-        return [shelf for shelf in self._copies[record.key] if (shelf, record.key) not in self._failed]
+        return [mirror for mirror in self._copies[record.key] if (mirror, record.key) not in self._failed]
 
     def _faults(self, record: Record) -> list[str]:
         return [why for (_, failed), why in self._failed.items() if failed == record.key]
@@ -123,7 +129,7 @@ class Chooser:
         if chosen is None and len(self.passed_over) == 1:
             raise CorruptError(f"{self.passed_over[0]}.")
         if chosen is None and self.passed_over:
-            raise CorruptError(f"Every checkpoint of {self._place.location} is damaged: {'; '.join(self.passed_over)}.")
+            raise CorruptError(f"Every checkpoint of {self._root.location} is damaged: {'; '.join(self.passed_over)}.")
         return chosen
 
     def _named(self, found: History) -> Record:
@@ -142,13 +148,13 @@ class Chooser:
         if not matches:
             orphans = "".join(f" {why}." for why in found.orphans.values())
             raise NotFoundError(
-                f"{self._place.location} has no checkpoint with {wanted}. {_choices(which, records)}{orphans}"
+                f"{self._root.location} has no checkpoint with {wanted}. {_choices(which, records)}{orphans}"
             )
-        for twin in reversed(records):
-            if twin.manifest == matches[-1].manifest:
-                if self._untried(twin):
-                    return twin
-                self.passed_over += self._faults(twin)
+        for copy in reversed(records):
+            if copy.manifest == matches[-1].manifest:
+                if self._untried(copy):
+                    return copy
+                self.passed_over += self._faults(copy)
         raise CorruptError(f"{'; '.join(self.passed_over)}.")
 
 
@@ -174,3 +180,6 @@ def warn_of(chosen: Record, location: str, passed_over: list[str]) -> None:
 def warn_of_none(location: str, passed_over: list[str]) -> None:
     if passed_over:
         log.warn(f"{location} has no checkpoint to go on from: {'; '.join(passed_over)}.")
+
+
+Shelf = Mirror

@@ -15,17 +15,17 @@ from tensorkeep.run import folder, stored
 from tensorkeep.run.stored import Advance, DataFile
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable, Readable
 
 # A link lets one bad byte hit several checkpoints, which is not worth it for less.
 _SHARED_FROM = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Twin:
+class _KnownFile:
     """A file with the bytes that are wanted."""
 
-    store: Store
+    store: Readable
     name: str
     # What the store stamped it with when it was known to be good.
     stamp: str | None = None
@@ -38,23 +38,27 @@ class _Twin:
 
 
 class Copier:
-    """Copies checkpoints to one place, one at a time."""
+    """Copies checkpoints to one root, and remembers the last one's files so as to share them. For one thread."""
 
     def __init__(self, *, reuse: bool = True) -> None:
         # The bytes that had to be sent, as against those that were there already or could be shared.
         self.sent = 0
         self._reuse = reuse
         # By content; `None` until a checkpoint of the destination is known.
-        self._twins: dict[bytes, _Twin] | None = None
+        self._known: dict[bytes, _KnownFile] | None = None
 
-    def learn(self, store: Store, earlier: Manifest) -> None:
+    def learn(self, store: Readable, earlier: Manifest) -> None:
         """Let the next copy share files with this checkpoint of the destination, as it would with the last copy."""
-        if self._reuse and self._twins is None:
+        if self._reuse and self._known is None:
             with suppress(CorruptError):
                 _, files = stored.files(store, earlier, range(len(earlier.indexes)))
-                self._twins = {file.content: _Twin(store, file.name) for file in files if file.size >= _SHARED_FROM}
+                self._known = {
+                    file.content: _KnownFile(store, file.name) for file in files if file.size >= _SHARED_FROM
+                }
 
-    def copy(self, source: Store, wanted: Manifest, destination: Store, advance: Advance, *, replace: bool) -> None:
+    def copy(
+        self, source: Readable, wanted: Manifest, destination: Committable, advance: Advance, *, replace: bool
+    ) -> None:
         """Copy the checkpoint in the folder `source` to the folder `destination`, whose lock the caller holds.
 
         Damage in the source is a `CorruptError`. After any other error, the same call goes on from the files
@@ -69,7 +73,7 @@ class Copier:
         if data != replaces and draft not in present:
             destination.put(draft, b"")
         try:
-            names = self.bring(source, wanted, destination, range(len(wanted.indexes)), advance)
+            names = self.copy_files(source, wanted, destination, range(len(wanted.indexes)), advance)
         except CorruptError:
             with suppress(CheckpointError):
                 folder.sweep(destination, only=wanted.attempt)
@@ -85,36 +89,38 @@ class Copier:
         if others:
             folder.sweep(destination)
 
-    def bring(
-        self, source: Store, wanted: Manifest, destination: Store, ranks: Sequence[int], advance: Advance
+    def copy_files(
+        self, source: Readable, wanted: Manifest, destination: Committable, ranks: Sequence[int], advance: Advance
     ) -> set[str]:
         """Make the files of `ranks` durable in `destination`, data before indexes. Returns their names."""
         indexes, files = stored.files(source, wanted, ranks)
-        delivery, twins = _Delivery(source, destination, self._twins or {}, advance), dict[bytes, _Twin]()
+        copy, known = _FolderCopy(source, destination, self._known or {}, advance), dict[bytes, _KnownFile]()
 
-        def place(file: DataFile) -> None:
-            delivery.place(file)
+        def add(file: DataFile) -> None:
+            copy.add(file)
             if self._reuse and file.size >= _SHARED_FROM:
                 with closing(destination.open(file.name)) as reader:
-                    twins[file.content] = _Twin(destination, file.name, reader.stamp)
+                    known[file.content] = _KnownFile(destination, file.name, reader.stamp)
 
         small = [file for file in files if not file.is_large]
-        run_all("copy", min(len(small), max(source.threads, destination.threads)), small, place)
+        run_all("copy", min(len(small), max(source.threads, destination.threads)), small, add)
         for file in files:
             if file.is_large:
-                place(file)
-        run_all("copy", min(len(indexes), destination.threads), indexes, lambda name: delivery.put(name, indexes[name]))
+                add(file)
+        run_all("copy", min(len(indexes), destination.threads), indexes, lambda name: copy.put(name, indexes[name]))
         destination.sync()
-        self._twins, self.sent = twins, self.sent + delivery.sent
+        self._known, self.sent = known, self.sent + copy.sent
         return {*indexes, *(file.name for file in files)}
 
 
-class _Delivery:
-    """Gets files into one folder, each by the cheapest way that is sound."""
+class _FolderCopy:
+    """Gets files into one folder, each by the cheapest way that is sound. Several threads do, a file each."""
 
-    def __init__(self, source: Store, destination: Store, twins: Mapping[bytes, _Twin], advance: Advance) -> None:
+    def __init__(
+        self, source: Readable, destination: Committable, known: Mapping[bytes, _KnownFile], advance: Advance
+    ) -> None:
         self.sent = 0
-        self._source, self._destination, self._twins, self._advance = source, destination, twins, advance
+        self._source, self._destination, self._known, self._advance = source, destination, known, advance
         self._present = set(destination.list().files)
         self._counting = threading.Lock()
 
@@ -122,16 +128,16 @@ class _Delivery:
         if name in self._present:
             with suppress(CorruptError):
                 if self._destination.get(name, len(data)) == data:
-                    return self._adopt(name, len(data))
+                    return self._keep(name, len(data))
             self._destination.delete([name])
         self._destination.put(name, data)
         self._count(len(data))
 
-    def place(self, file: DataFile) -> None:
+    def add(self, file: DataFile) -> None:
         source, destination = self._source, self._destination
         if file.name in self._present:
             if file.is_intact(destination):
-                return self._adopt(file.name, file.size)
+                return self._keep(file.name, file.size)
             # The file's other tensors can still be read, and the source may be this very file by another way.
             if manifest.NAME in self._present and not file.is_intact(source):
                 raise CorruptError(f"{source.location}/{file.name} is damaged or missing, and so cannot mend its copy")
@@ -142,17 +148,17 @@ class _Delivery:
 
     def _share(self, file: DataFile) -> bool:
         destination = self._destination
-        twins = [self._twins[file.content]] if file.content in self._twins else []
+        candidates = [self._known[file.content]] if file.content in self._known else []
         # Within a bucket the server can make the copy. On a disk that would be a link, which is no copy.
-        twins += [] if isinstance(destination, LocalStore) else [_Twin(self._source, file.name)]
-        for twin in twins:
-            if destination.share(file.name, twin.store, twin.name):
-                if twin.is_unchanged() or file.is_intact(destination):
+        candidates += [] if isinstance(destination, LocalStore) else [_KnownFile(self._source, file.name)]
+        for candidate in candidates:
+            if destination.share(file.name, candidate.store, candidate.name):
+                if candidate.is_unchanged() or file.is_intact(destination):
                     return True
                 destination.delete([file.name])
         return False
 
-    def _adopt(self, name: str, size: int) -> None:
+    def _keep(self, name: str, size: int) -> None:
         self._destination.sync(name)
         self._advance(size)
 

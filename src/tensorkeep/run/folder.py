@@ -11,11 +11,11 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest
 from tensorkeep.run import history
 from tensorkeep.runtime import log
 from tensorkeep.storage.files import explained
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable, Readable
 
 
 @contextmanager
-def tidying(store: Store) -> Iterator[None]:
+def tidying(store: Readable) -> Iterator[None]:
     """What cannot be deleted is no reason to fail a save."""
     try:
         yield
@@ -23,7 +23,9 @@ def tidying(store: Store) -> Iterator[None]:
         log.warn(f"Could not tidy {store.location}, so it takes more space than it should: {error}")
 
 
-def sweep(store: Store, *, only: str | None = None, spare: Container[str] = (), keep_folder: bool = False) -> None:
+def sweep(
+    store: Committable, *, only: str | None = None, spare: Container[str] = (), keep_folder: bool = False
+) -> None:
     """Delete the files of every attempt, or `only` one, unless it is committed or spared. Then an empty folder goes."""
     files = store.list().files
     try:
@@ -41,7 +43,7 @@ def sweep(store: Store, *, only: str | None = None, spare: Container[str] = (), 
         store.remove()
 
 
-def delete(store: Store, spare: Container[str] = ()) -> None:
+def delete(store: Committable, spare: Container[str] = ()) -> None:
     """Delete the checkpoint. The files of an attempt in `spare` stay, for a later `sweep`."""
     if os.path.islink(store.location):
         # What a user has linked into the root belongs to another run, or to an archive.
@@ -56,7 +58,7 @@ def delete(store: Store, spare: Container[str] = ()) -> None:
     sweep(store, spare=spare)
 
 
-def occupant(store: Store) -> tuple[bytes | None, Manifest | None]:
+def occupant(store: Readable) -> tuple[bytes | None, Manifest | None]:
     """The manifest that a commit would take the place of: as it is stored, and decoded unless it is damaged."""
     try:
         data = store.get(manifest.NAME, METADATA_LIMIT)
@@ -71,9 +73,9 @@ def occupant(store: Store) -> tuple[bytes | None, Manifest | None]:
 
 
 class Attempt:
-    """One save into a folder, which may hold a checkpoint already."""
+    """One save into a folder, which may hold a checkpoint already. The caller's thread makes it, and the save's ends it."""
 
-    def __init__(self, store: Store, label: Label, sequence: int, *, is_new: bool = False) -> None:
+    def __init__(self, store: Committable, label: Label, sequence: int, *, is_new: bool = False) -> None:
         self.store = store
         self._replaces, self.replaced = (None, None) if is_new else occupant(store)
         self._is_committed = False

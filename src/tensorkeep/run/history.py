@@ -4,12 +4,15 @@ import re
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
+
+AnyStore = TypeVar("AnyStore", bound=Readable)
 
 _FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")
 # In seconds: a read that meets no disk.
@@ -30,12 +33,14 @@ class Record:
     def key(self) -> Key:
         return self.folder, self.manifest.attempt
 
-    def store(self, place: Store) -> Store:
-        return place.child(self.folder) if self.folder else place
+    def store(self, root: AnyStore) -> AnyStore:
+        return root.child(self.folder) if self.folder else root
 
 
 @dataclass
 class History:
+    """What one reading of a root has found. It belongs to whoever asked for it."""
+
     # Oldest first.
     records: list[Record] = field(default_factory=list)
     # By folder: why its manifest cannot be read.
@@ -73,7 +78,7 @@ def step_after(folders: Iterable[str | None]) -> int:
     return max((step_of(folder or "") or 0 for folder in folders), default=-1) + 1
 
 
-def read_manifest(store: Store) -> Manifest:
+def read_manifest(store: Readable) -> Manifest:
     return manifest.decode(store.get(manifest.NAME, METADATA_LIMIT), f"{store.location}/{manifest.NAME}")
 
 
@@ -88,7 +93,7 @@ def finished_attempts(files: Collection[str]) -> set[str]:
     return attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files}
 
 
-def read(root: Store, folders: Iterable[str], known: Iterable[Record] = ()) -> History:
+def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -> History:
     """The history of those of `folders` that have a checkpoint's name. `known` ones are not read again."""
     listed = set(folders)
     found = History([record for record in known if record.folder in listed])
@@ -121,12 +126,12 @@ def _order(record: Record) -> tuple[int, float, int, str]:
     return record.manifest.sequence, record.manifest.created, len(folder), folder
 
 
-def scan(root: Store, known: Sequence[Record] = ()) -> History:
+def scan(root: Readable, known: Sequence[Record] = ()) -> History:
     """The root's history. `known` checkpoints are not read again."""
     return _read_beside_writer(root, root.list().folders, known)
 
 
-def survey(place: Store) -> History:
+def survey(place: Readable) -> History:
     """For a reader: the history of a root, or of one checkpoint's folder as if it were a root with just that."""
     files, folders = place.list()
     if manifest.NAME in files:
@@ -139,7 +144,7 @@ def survey(place: Store) -> History:
     return _read_beside_writer(place, folders)
 
 
-def _read_beside_writer(root: Store, folders: Iterable[str], known: Sequence[Record] = ()) -> History:
+def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[Record] = ()) -> History:
     """The only checkpoint may be pruned for a newer one between a listing and the reading, time after time.
 
     So the root has none only once two readings in a row find none, and its folders have stayed the same around both.

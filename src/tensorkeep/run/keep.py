@@ -5,9 +5,26 @@ import operator
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from tensorkeep.run.history import History, Key, Record
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """A value that says which checkpoints to keep. A checkpoint stays if any policy selects it."""
+
+    @property
+    def basis(self) -> Literal["age", "rank", "itself"]:
+        """What a checkpoint is selected for.
+
+        "age": later saves take its place, so a mirror that has fallen behind may skip it.
+        "rank": it stays until another outranks it.
+        "itself": it stays whatever else is saved, so a writer need not remember it.
+        """
+
+    def select(self, history: Sequence[Record]) -> Sequence[Record]:
+        """Those of `history`, which is oldest first, to keep. Leaving others out of it must not deselect one."""
 
 
 def positive(value: Any, what: str) -> int:
@@ -18,9 +35,22 @@ def positive(value: Any, what: str) -> int:
 
 @dataclass(frozen=True)
 class Last:
-    """Keep the `n` most recently committed checkpoints."""
+    """Keep the `n` most recently committed checkpoints. `keep=3` is short for `keep=tk.Last(3)`.
+
+    The order is that of the commits, not of the steps.
+
+    Args:
+        n: How many to keep.
+
+    Raises:
+        ValueError: `n` is not a whole number of 1 or more.
+
+    Example:
+        ckpt = tk.Checkpointer("runs/a", state, keep=[tk.Last(3), tk.MultipleOf(10_000)])
+    """
 
     n: int
+    basis: ClassVar[Literal["age"]] = "age"
 
     def __post_init__(self) -> None:
         positive(self.n, "The number of checkpoints to keep")
@@ -31,11 +61,29 @@ class Last:
 
 @dataclass(frozen=True)
 class Best:
-    """The `n` checkpoints with the lowest (`"min"`) or highest (`"max"`) metric. Of equals, the earlier."""
+    """Keep the `n` checkpoints with the best value of a metric. Passed to `restore`, it picks the best one.
+
+    Of equals, the earlier wins. A checkpoint whose metric is missing or NaN is never selected, and one with NaN in
+    its parameters ranks below all that have none.
+
+    Args:
+        metric: A name in the `metrics` that are passed to `save`.
+        mode: `"min"` if lower is better, `"max"` if higher is.
+        n: How many to keep.
+
+    Raises:
+        ValueError: `metric` is not text, `mode` is neither of the two, or `n` is not a whole number of 1 or more.
+
+    Example:
+        with tk.Checkpointer("runs/a", state, keep=[1, tk.Best("val_loss", "min")]) as ckpt:
+            ckpt.save(100, metrics={"val_loss": 0.25})
+            ckpt.restore(tk.Best("val_loss", "min"))
+    """
 
     metric: str
     mode: Literal["min", "max"]
     n: int = 1
+    basis: ClassVar[Literal["rank"]] = "rank"
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str):
@@ -55,9 +103,20 @@ class Best:
 
 @dataclass(frozen=True)
 class MultipleOf:
-    """Keep the checkpoints whose step is a multiple of `steps`."""
+    """Keep the checkpoints whose step is a multiple of `steps`. This does not cause a save at those steps.
+
+    Args:
+        steps: The interval. Step 0 is a multiple of any.
+
+    Raises:
+        ValueError: `steps` is not a whole number of 1 or more.
+
+    Example:
+        ckpt = tk.Checkpointer("runs/a", state, every=500, keep=[2, tk.MultipleOf(10_000)])
+    """
 
     steps: int
+    basis: ClassVar[Literal["itself"]] = "itself"
 
     def __post_init__(self) -> None:
         positive(self.steps, "The steps of MultipleOf")
@@ -66,7 +125,6 @@ class MultipleOf:
         return [r for r in history if r.manifest.step is not None and r.manifest.step % self.steps == 0]
 
 
-Policy = Last | Best | MultipleOf
 Keep = int | Policy | Iterable[int | Policy] | None
 
 
@@ -77,15 +135,20 @@ def policies(keep: Keep) -> list[Policy] | None:
     items = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     if not items:
         raise ValueError("keep is empty. Pass None to keep every checkpoint, or 1 for the newest alone.")
-    return [item if isinstance(item, Policy) else Last(positive(item, "keep")) for item in items]
+    return [_policy(item) for item in items]
+
+
+def _policy(item: object) -> Policy:
+    # A policy's class has the same attributes as the policy.
+    return item if isinstance(item, Policy) and not isinstance(item, type) else Last(positive(item, "keep"))
 
 
 def lasting(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> Sequence[Record]:
     """What stays whatever is saved later: tagged checkpoints and multiples, or all where there are no rules."""
     if rules is None:
         return history
-    multiples = (record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history))
-    return [r for r in history if r.manifest.tag is not None] + [r for r in multiples if r.key not in rejected]
+    selected = (record for rule in rules if rule.basis == "itself" for record in rule.select(history))
+    return [r for r in history if r.manifest.tag is not None] + [r for r in selected if r.key not in rejected]
 
 
 def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> list[Record]:
@@ -95,7 +158,7 @@ def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: 
     """
     whole = [record for record in history if record.key not in rejected] if rejected else history
     healthy = islice((record for record in reversed(whole) if not record.manifest.nan), 1)
-    selected = [record for rule in rules or () if not isinstance(rule, MultipleOf) for record in rule.select(whole)]
+    selected = [record for rule in rules or () if rule.basis != "itself" for record in rule.select(whole)]
     return list({record.folder: record for record in (*selected, *healthy, *history[-1:])}.values())
 
 

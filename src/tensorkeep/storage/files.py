@@ -56,7 +56,7 @@ def flush(descriptor: int) -> None:
 
 
 class _File:
-    """A buffered handle, and a direct one beside it until the file system refuses that."""
+    """A buffered handle, and a direct one beside it until the file system refuses that. Any thread may use it."""
 
     def __init__(self, path: Path, file: io.FileIO) -> None:
         self._path = path
@@ -92,6 +92,8 @@ class _File:
 
 
 class LocalReader(_File):
+    """The `Reader` of a local file, for several threads at once."""
+
     stamp: str | None = None
 
     def __init__(self, path: Path) -> None:
@@ -144,6 +146,8 @@ class LocalReader(_File):
 
 
 class LocalWriter(_File):
+    """The `Writer` of a local file, for several threads at once. The last of them to leave closes it."""
+
     def __init__(self, path: Path, size: int) -> None:
         with explained("create", path):
             super().__init__(path, io.FileIO(path, "x"))

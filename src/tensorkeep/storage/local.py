@@ -18,6 +18,8 @@ from tensorkeep.storage.store import Listing, Readable
 
 @dataclass(frozen=True)
 class LocalStore:
+    """A `Committable` that keeps no state of its own."""
+
     path: Path
     has_lock = True
     # Readers also hash and copy, so it takes twice the threads that the bare disk needs.

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensorkeep.errors import StorageError
+from tensorkeep.runtime import forks
 
 if sys.platform != "win32":
     import fcntl
@@ -60,11 +61,8 @@ def _release(token: object) -> None:
             os.close(_held.pop(token))
 
 
+@forks.in_child
 def _drop_in_child() -> None:
     # The lock lives as long as any copy of its descriptor, and a loader's workers can outlive a crash.
     while _held:
         os.close(_held.popitem()[1])
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_drop_in_child)

@@ -3,44 +3,49 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from tensorkeep.engine.read.native import Native
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored
-from tensorkeep.peers.readonly import ReadOnly
+from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
 from tensorkeep.runtime import log
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage import audit
-from tensorkeep.storage.store import Listing, Reader, Store
+from tensorkeep.storage.store import Listing, Readable, Reader
 
 Argument = TypeVar("Argument")
 
 _LISTING_THREADS = 16
 
 
-class Copies(ReadOnly):
-    """One checkpoint's folder on all nodes. No other node hears of a read that this one can serve."""
+class CheckpointCopies:
+    """One checkpoint's folder on all nodes, as a `Readable` for the threads of one read or copy.
 
-    def __init__(self, own: Store, others: Sequence[Store]) -> None:
+    No other node hears of a read that this one can serve.
+    """
+
+    threads, request = READ_THREADS, LARGEST_READ
+
+    def __init__(self, own: Readable, others: Sequence[Readable]) -> None:
         self.location, self._own, self._others = own.location, own, others
         # By file: the copy that is known to be sound.
-        self.chosen: dict[str, Store] = {}
+        self.chosen: dict[str, Readable] = {}
 
     @cached_property
     def _here(self) -> set[str]:
         return set(self._own.list().files)
 
     @cached_property
-    def _elsewhere(self) -> dict[Store, set[str]]:
+    def _elsewhere(self) -> dict[Readable, set[str]]:
         files = {store: set[str]() for store in self._others}
         threads = min(len(files), _LISTING_THREADS)
         run_all("nodes", threads, files, lambda store: files[store].update(store.list().files))
         return files
 
-    def holders(self, name: str) -> Iterator[Store]:
+    def holders(self, name: str) -> Iterator[Readable]:
         if name in self._here:
             yield self._own
         yield from (store for store, files in self._elsewhere.items() if name in files)
@@ -48,12 +53,12 @@ class Copies(ReadOnly):
     def __contains__(self, name: object) -> bool:
         return name in self._here or any(name in files for files in self._elsewhere.values())
 
-    def _holder(self, name: str) -> Store:
+    def _holder(self, name: str) -> Readable:
         if store := self.chosen.get(name) or next(self.holders(name), None):
             return store
         raise NotFoundError(f"No node has {self.location}/{name}")
 
-    def child(self, name: str) -> Store:
+    def child(self, name: str) -> NoReturn:
         raise NotFoundError(f"{self.location} has no folders")
 
     def list(self) -> Listing:
@@ -66,10 +71,10 @@ class Copies(ReadOnly):
         return self._holder(name).get(name, limit)
 
 
-class Replicated(Native):
+class ReplicatedSource(Native):
     """When it meets damage, it looks for a sound copy of each file that it needs, and reads again."""
 
-    def __init__(self, copies: Copies, described: Manifest) -> None:
+    def __init__(self, copies: CheckpointCopies, described: Manifest) -> None:
         super().__init__(copies, described)
         self._copies = copies
 
@@ -102,7 +107,7 @@ class Replicated(Native):
                 raise
         self._mending(work, argument)
 
-    def _choose(self, name: str, is_sound: Callable[[Store], bool]) -> bool:
+    def _choose(self, name: str, is_sound: Callable[[Readable], bool]) -> bool:
         """Whether another copy than the first will be read from now on."""
         passed: list[str] = []
         for store in self._copies.holders(name):
@@ -116,6 +121,6 @@ class Replicated(Native):
         return False
 
 
-def _is_intact(name: str, found: index.Index, number: int, store: Store) -> bool:
+def _is_intact(name: str, found: index.Index, number: int, store: Readable) -> bool:
     with closing(store.open(name)) as reader:
         return audit.is_intact(reader, found.pieces(number), store.threads)

@@ -1,21 +1,21 @@
 """A node's folder, as its helper offers it to the other nodes of the job."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Count
-from tensorkeep.peers.calls import Line
+from tensorkeep.peers.calls import PeerClient
 from tensorkeep.peers.client import PeerStore
 from tensorkeep.peers.files import file_calls, folder_of
-from tensorkeep.peers.replicas.copies import Copies
+from tensorkeep.peers.replicas.copies import CheckpointCopies
 from tensorkeep.peers.replicas.nodes import MARK
 from tensorkeep.peers.server import Method, plain
 from tensorkeep.run.copying import Copier
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable, Readable, committable
 
 
 def _is_ours(name: str) -> bool:
@@ -23,10 +23,13 @@ def _is_ours(name: str) -> bool:
 
 
 class NodeFolder:
-    """Each change can be asked for twice, as it is when a reply gets lost."""
+    """The calls that a node answers, on its server's threads.
 
-    def __init__(self, root: LocalStore, lines: Sequence[Line], reuse: bool) -> None:
-        self._root, self._lines = root, lines
+    Each change can be asked for twice, as it is when a reply gets lost.
+    """
+
+    def __init__(self, root: LocalStore, client_of: Callable[[int], PeerClient], reuse: bool) -> None:
+        self._root, self._client_of = root, client_of
         self._copier = Copier(reuse=reuse)
         # Clear while the leader reads from this node in the background.
         self.is_free = threading.Event()
@@ -39,16 +42,19 @@ class NodeFolder:
         methods = self.list, self.manifest, self.need, self.lock, self.unlock, *changes
         return file_calls(self._lend) | {method.__name__: method for method in methods}
 
+    def _child(self, folder: str | None) -> Committable:
+        return committable(folder_of(self._root, folder))
+
     @contextmanager
-    def _lend(self, folder: str | None, name: str) -> Iterator[Store]:
+    def _lend(self, folder: str | None, name: str) -> Iterator[Readable]:
         """Uncommitted files too: the copies are made before the commit."""
         if not _is_ours(name):
             raise NotFoundError("There is no such file in a checkpoint.")
-        yield folder_of(self._root, folder)
+        yield self._child(folder)
 
     def manifest(self, folder: str | None) -> Iterable[bytes]:
         try:
-            return plain(folder_of(self._root, folder).get(manifest.NAME, METADATA_LIMIT))
+            return plain(self._child(folder).get(manifest.NAME, METADATA_LIMIT))
         except NotFoundError:
             return plain(None)
 
@@ -71,7 +77,7 @@ class NodeFolder:
 
     def put(self, folder: str, name: str, data: bytes) -> Iterable[bytes]:
         """Add a small file to what this node has of a checkpoint, if it has anything."""
-        store = folder_of(self._root, folder)
+        store = self._child(folder)
         with self._changing:
             if manifest.attempt_of(name) and (files := store.list().files) and name not in files:
                 store.put(name, data)
@@ -79,16 +85,20 @@ class NodeFolder:
 
     def fetch(self, folder: str, data: bytes, holders: dict[Count, Count]) -> Iterable[bytes]:
         """Copy files of the checkpoint with the manifest `data`. `holders` has, by rank, the node to take them from."""
-        store = folder_of(self._root, folder)
-        first, *others = (PeerStore(self._lines[node], folder) for node in set(holders.values()))
+        store = self._child(folder)
+        first, *others = (PeerStore(self._client_of(node), folder) for node in set(holders.values()))
         with self._changing:
-            self._copier.bring(
-                Copies(first, others), manifest.decode(data, store.location), store, [*holders], lambda _: None
+            self._copier.copy_files(
+                CheckpointCopies(first, others),
+                manifest.decode(data, store.location),
+                store,
+                [*holders],
+                lambda _: None,
             )
         return plain(None)
 
     def commit(self, folder: str, data: bytes) -> Iterable[bytes]:
-        store = folder_of(self._root, folder)
+        store = self._child(folder)
         attempt = manifest.decode(data, store.location).attempt
         with self._changing:
             with suppress(NotFoundError, CorruptError):
@@ -98,7 +108,7 @@ class NodeFolder:
         return plain(None)
 
     def sync(self, folder: str | None) -> Iterable[bytes]:
-        if (store := folder_of(self._root, folder)).list().files:
+        if (store := self._child(folder)).list().files:
             store.sync()
         return plain(None)
 
@@ -108,15 +118,15 @@ class NodeFolder:
 
     def delete(self, folder: str | None, names: tuple[str, ...]) -> Iterable[bytes]:
         with self._changing:
-            folder_of(self._root, folder).delete(filter(_is_ours, names))
+            self._child(folder).delete(filter(_is_ours, names))
         return plain(None)
 
     def remove(self, folder: str) -> Iterable[bytes]:
-        folder_of(self._root, folder).remove()
+        self._child(folder).remove()
         return plain(None)
 
     def list(self, folder: str | None) -> Iterable[bytes]:
         try:
-            return plain(tuple(folder_of(self._root, folder).list()))
+            return plain(tuple(self._child(folder).list()))
         except NotFoundError:
             return plain(([], []))

@@ -10,23 +10,27 @@ from contextlib import suppress
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, StorageError
+from tensorkeep.runtime.forks import Owner
 from tensorkeep.wire import MPFuture
 
 _COMMAND = sys.executable, "-P", "-m", "tensorkeep.peers.replicas.process"
 _SECONDS_TO_END = 10
 
 
-class Helper:
-    """A new interpreter: a fork would inherit the trainer's threads, and a spawn would run its script again."""
+class HelperProcess:
+    """Starts the process, gives it tasks from any thread, and stops it.
+
+    It is a new interpreter: a fork would inherit the trainer's threads, and a spawn would run its script again.
+    """
 
     def __init__(self, node: str) -> None:
-        self._node, self._owner = node, os.getpid()
+        self._node, self._owner = node, Owner()
         self._pipe, theirs = multiprocessing.Pipe()
         self._turn, self._numbers = threading.RLock(), itertools.count()
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), str(self._owner)],
+                [*_COMMAND, str(theirs.fileno()), str(self._owner.pid)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
@@ -37,7 +41,7 @@ class Helper:
         self._pipe.send_bytes(multiprocessing.current_process().authkey)
 
     def do(self, task: str, *arguments: Any) -> Any:
-        """Have a method of the helper's `Tasks` run, and wait for its result."""
+        """Have a method of the helper's `Node` run, and wait for its result."""
         try:
             future = self._submit(task, arguments)
             return future.result()
@@ -50,7 +54,7 @@ class Helper:
             ) from None
 
     def _submit(self, task: str, arguments: tuple[Any, ...]) -> MPFuture[Any]:
-        if self._pipe.closed or os.getpid() != self._owner:
+        if self._pipe.closed or not self._owner.is_here:
             raise StorageError("The other nodes cannot be reached once the Checkpointer is closed, or from a fork.")
         with self._turn:
             self._pipe.send((number := next(self._numbers), task, arguments))
@@ -62,7 +66,7 @@ class Helper:
 
     def stop(self) -> None:
         """When this returns, the node's folder is unlocked."""
-        if self._pipe.closed or os.getpid() != self._owner:
+        if self._pipe.closed or not self._owner.is_here:
             return
         # A loader's workers have the pipe too, so closing it would say nothing.
         with suppress(OSError), self._pipe:
@@ -71,3 +75,6 @@ class Helper:
             self._process.wait(_SECONDS_TO_END)
         self._process.kill()
         self._process.wait()
+
+
+Helper = HelperProcess

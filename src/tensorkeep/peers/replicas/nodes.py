@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorkeep.errors import StorageError
 from tensorkeep.peers.server import is_loopback
 from tensorkeep.ranks.exchange import Exchange
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Writable
 
 MARK = ".tensorkeep-node-"
 
@@ -18,7 +18,7 @@ MARK = ".tensorkeep-node-"
 Route = Callable[[str], str | None]
 
 
-def group(root: Store, exchange: Exchange) -> list[int]:
+def group(root: Writable, exchange: Exchange) -> list[int]:
     """By rank, the lowest rank that sees the same folder. Host names cannot tell: containers share disks."""
     prefix = exchange.ask(None, lambda _: f"{MARK}{secrets.token_hex(8)}-")
     mine = f"{prefix}{exchange.rank}"

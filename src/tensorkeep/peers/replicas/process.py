@@ -5,10 +5,10 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import util
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,10 +16,10 @@ from typing import Any
 
 from tensorkeep.errors import CheckpointError
 from tensorkeep.peers.address import Address
-from tensorkeep.peers.calls import Line
+from tensorkeep.peers.calls import PeerClient
 from tensorkeep.peers.replicas.folder import NodeFolder
 from tensorkeep.peers.server import Server
-from tensorkeep.runtime.threads import run_all
+from tensorkeep.runtime.threads import run_all, thread
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.wire import MPFuture
 
@@ -27,24 +27,25 @@ _PATROL_SECONDS = 0.05
 _MOST_CALLS = 256
 
 
-class Tasks:
-    def __init__(self) -> None:
-        # To every node, this one too.
-        self._lines: list[Line] = []
+class Node:
+    """A node's server and its clients. Its methods are the tasks, and each task runs on a thread of its own."""
 
-    def listen(self, root: Path, host: str, token: str, reuse: bool) -> str:
-        self._folder = NodeFolder(LocalStore(root), self._lines, reuse)
-        self._server = Server(self._folder.calls(), host, 0, token)
-        return self._server.target
+    def __init__(self, root: Path, host: str, token: str, reuse: bool) -> None:
+        # To every node, this one too. Their addresses are known only once all of them listen.
+        self._clients: list[PeerClient] = []
+        self._folder = NodeFolder(LocalStore(root), lambda node: self._clients[node], reuse)
+        self.server = Server(self._folder.calls(), host, 0, token)
 
-    def meet(self, addresses: list[Address]) -> None:
-        self._lines += map(Line, addresses)
+    def connect(self, addresses: list[Address]) -> None:
+        self._clients = [PeerClient(address) for address in addresses]
+
+    meet = connect
 
     def linger(self) -> None:
         """Return once the leader can do without this node, or has gone, or has had the job's timeout."""
         started = time.monotonic()
-        while not self._folder.is_free.wait(1) and time.monotonic() - started < self._lines[0].address.timeout:
-            self._lines[0].value("list", None, kind=Any)
+        while not self._folder.is_free.wait(1) and time.monotonic() - started < self._clients[0].address.timeout:
+            self._clients[0].value("list", None, kind=Any)
 
     def call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         """Call the nodes at once, each with its arguments. All have answered when this returns or raises."""
@@ -52,9 +53,9 @@ class Tasks:
 
         def call_one(node: int) -> None:
             # A node that has closed has given up its lock with that.
-            line = Line(self._lines[node].address, retries=method != "unlock")
+            client = PeerClient(self._clients[node].address, retries=method != "unlock")
             try:
-                answers[node] = line.value(method, *arguments[node], kind=Any)
+                answers[node] = client.value(method, *arguments[node], kind=Any)
             except CheckpointError as error:
                 answers[node] = error
 
@@ -74,7 +75,13 @@ def _report(future: MPFuture[Any], task: Callable[..., Any], arguments: tuple[An
 
 def _work(pipe: Connection, parent: int) -> None:
     multiprocessing.current_process().authkey = pipe.recv_bytes()
-    tasks = Tasks()
+    node: Node | None = None
+
+    def listen(*arguments: Any) -> str:
+        nonlocal node
+        node = Node(*arguments)
+        return node.server.target
+
     # The pipe does not close with the parent, if a loader's workers outlive that.
     while os.getppid() == parent:
         if pipe.poll(_PATROL_SECONDS):
@@ -83,7 +90,8 @@ def _work(pipe: Connection, parent: int) -> None:
             number, task, arguments = request
             ours, theirs = MPFuture[Any].make_pair()
             pipe.send((number, theirs))
-            threading.Thread(target=_report, args=(ours, getattr(tasks, task), arguments)).start()
+            work = listen if task == "listen" else getattr(node, task)
+            thread("task", partial(_report, ours, work, arguments)).start()
 
 
 def main() -> None:

@@ -1,118 +1,150 @@
 """The two stores that stand for a root with replicas."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import NoReturn
+from contextlib import ExitStack, suppress
 
 from tensorkeep.engine.read.source import Sourcing
-from tensorkeep.errors import StorageError
+from tensorkeep.errors import CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.peers.readonly import ReadOnly
-from tensorkeep.peers.replicas.copies import Copies, Replicated
-from tensorkeep.peers.replicas.ring import Ring, check_whole
-from tensorkeep.storage.store import Listing, Reader, Store, Writer
+from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
+from tensorkeep.peers.replicas.cluster import Cluster, check_whole
+from tensorkeep.peers.replicas.copies import CheckpointCopies, ReplicatedSource
+from tensorkeep.storage.store import Listing, Readable, Reader, Writable, Writer
 
 
-class Spread(ReadOnly, Sourcing):
-    """A rank's view. It writes its own files to its node, and reads any node's.
+class NodeStore(Sourcing):
+    """A rank's view, a `Writable` for any thread. It writes its own files to its node, and reads any node's.
 
-    Only the leader has the `ring`, and so only its listings and manifests are those of all nodes.
+    Only the leader has the `cluster`, and so only its listings and manifests are those of all nodes.
     """
 
-    def __init__(self, own: Store, others: Sequence[Store], ring: Ring | None, folder: str | None = None) -> None:
+    threads, request = READ_THREADS, LARGEST_READ
+
+    def __init__(
+        self, own: Writable, others: Sequence[Readable], cluster: Cluster | None, folder: str | None = None
+    ) -> None:
         self.location = own.location
-        self._own, self._others, self._ring, self._folder = own, others, ring, folder
+        self.own, self._others, self._cluster, self._folder = own, others, cluster, folder
 
-    def _refuse(self) -> NoReturn:
-        raise StorageError(f"{self.location} has replicas, so only its Checkpointer commits to it.")
-
-    def child(self, name: str) -> "Spread":
+    def child(self, name: str) -> "NodeStore":
         folder = f"{self._folder}/{name}" if self._folder else name
-        return Spread(self._own.child(name), [other.child(name) for other in self._others], self._ring, folder)
+        return NodeStore(self.own.child(name), [other.child(name) for other in self._others], self._cluster, folder)
 
     def list(self) -> Listing:
-        return self._ring.listing(self._folder) if self._ring else self._own.list()
+        return self._cluster.listing(self._folder) if self._cluster else self.own.list()
 
     def open(self, name: str) -> Reader:
-        return Copies(self._own, self._others).open(name)
+        return CheckpointCopies(self.own, self._others).open(name)
 
     def get(self, name: str, limit: int) -> bytes:
-        if name == manifest.NAME and self._ring:
-            return self._ring.newest_manifest(self._folder, f"{self.location}/{name}")
-        return Copies(self._own, self._others).get(name, limit)
+        if name == manifest.NAME and self._cluster:
+            return self._cluster.newest_manifest(self._folder, f"{self.location}/{name}")
+        return CheckpointCopies(self.own, self._others).get(name, limit)
 
-    def source(self, described: Manifest) -> Replicated:
-        copies = Copies(self._own, self._others)
-        if self._ring:
+    def source(self, described: Manifest) -> ReplicatedSource:
+        copies = CheckpointCopies(self.own, self._others)
+        if self._cluster:
             # Found now, a loss leaves the live state as it is.
             check_whole(described, copies, self.location)
-        return Replicated(copies, described)
+        return ReplicatedSource(copies, described)
 
     def create(self, name: str, size: int) -> Writer:
-        return self._own.create(name, size)
+        return self.own.create(name, size)
 
     def put(self, name: str, data: bytes) -> None:
-        self._own.put(name, data)
+        self.own.put(name, data)
 
-    def share(self, name: str, source: Store, source_name: str) -> bool:
-        return isinstance(source, Spread) and self._own.share(name, source._own, source_name)
+    def share(self, name: str, source: Readable, source_name: str) -> bool:
+        return isinstance(source, NodeStore) and self.own.share(name, source.own, source_name)
 
-    def sync(self) -> None:
-        self._own.sync()
+    def sync(self, name: str | None = None) -> None:
+        self.own.sync(name)
 
     def delete(self, names: Iterable[str]) -> None:
-        self._own.delete(names)
+        self.own.delete(names)
 
 
-class Everywhere(ReadOnly):
-    """The view of the leader's writer. Each change is made on all nodes, and a commit makes the copies first."""
+class ClusterStore:
+    """The view of the leader's writer and of its mirror's uploader, a `Committable` for their threads.
 
-    def __init__(self, spread: Spread, ring: Ring, folder: str | None = None) -> None:
-        self.location = spread.location
-        self._spread, self._ring, self._folder = spread, ring, folder
-        self.is_locked = False
+    A data file goes to this node. Any other change is made on all nodes, and a commit makes the copies first.
+    """
 
-    def child(self, name: str) -> "Everywhere":
-        return Everywhere(self._spread.child(name), self._ring, name)
+    threads, request = READ_THREADS, LARGEST_READ
+    has_lock = True
+    is_locked = property(lambda self: self._is_locked)
+
+    def __init__(self, node: NodeStore, cluster: Cluster, folder: str | None = None) -> None:
+        self.location = node.location
+        self._node, self._cluster, self._folder = node, cluster, folder
+        self._is_locked = False
+
+    def child(self, name: str) -> "ClusterStore":
+        return ClusterStore(self._node.child(name), self._cluster, name)
 
     def list(self) -> Listing:
-        return self._spread.list()
+        return self._node.list()
 
     def open(self, name: str) -> Reader:
-        return self._spread.open(name)
+        return self._node.open(name)
 
     def get(self, name: str, limit: int) -> bytes:
-        return self._spread.get(name, limit)
+        return self._node.get(name, limit)
+
+    def create(self, name: str, size: int) -> Writer:
+        return self._node.create(name, size)
+
+    def share(self, name: str, source: Readable, source_name: str) -> bool:
+        return False
 
     def put(self, name: str, data: bytes) -> None:
-        self._ring.call("put", self._folder, name, data)
+        self._cluster.call("put", self._folder, name, data)
 
-    def sync(self) -> None:
-        self._ring.call("sync", self._folder)
+    def sync(self, name: str | None = None) -> None:
+        if name is None:
+            self._cluster.call("sync", self._folder)
+        else:
+            self._node.sync(name)
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         assert self._folder is not None
         # So far only the leader's node has the draft, and that node may be lost while the copies are made.
         self.put(manifest.draft_name(attempt), b"")
-        self._ring.commit(self._folder, data)
+        self._cluster.commit(self._folder, data)
 
     def delete(self, names: Iterable[str]) -> None:
-        self._ring.call("delete", self._folder, tuple(names))
+        self._cluster.call("delete", self._folder, tuple(names))
 
     def remove(self) -> None:
-        self._ring.call("remove", self._folder)
+        self._cluster.call("remove", self._folder)
 
     def lock(self) -> Callable[[], None]:
         try:
-            self._ring.call("lock")
+            self._cluster.call("lock")
         except BaseException:
             self._unlock()
             raise
-        self.is_locked = True
+        self._is_locked = True
         return self._unlock
 
+    def replenish(self, folders: Iterable[str]) -> None:
+        """Make the copies that these checkpoints of the root lack. The lock is taken only if there are any."""
+        cluster = self._cluster
+        with ExitStack() as stack:
+            for folder in folders:
+                # One that cannot be completed says so when it is asked for.
+                with suppress(CorruptError, NotFoundError):
+                    data = cluster.newest_manifest(folder, folder)
+                    if cluster.lacking(folder, data) or set(cluster.call("manifest", folder)) != {data}:
+                        if not self._is_locked:
+                            stack.callback(self.lock())
+                        cluster.commit(folder, data)
+
     def _unlock(self) -> None:
-        self.is_locked = False
+        self._is_locked = False
         with suppress(StorageError):
-            self._ring.call("unlock")
+            self._cluster.call("unlock")
+
+
+Spread, Everywhere = NodeStore, ClusterStore

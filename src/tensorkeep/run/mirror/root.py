@@ -1,22 +1,21 @@
 """A mirror as a root: what it has, what it is owed, and its one writer's copying and pruning."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder, history, keep
-from tensorkeep.run.claim import Claim
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Key, Record
-from tensorkeep.run.keep import Last, Policy
+from tensorkeep.run.keep import Policy
+from tensorkeep.run.lock import WriterLock
 from tensorkeep.run.stored import Advance
-from tensorkeep.runtime import log
+from tensorkeep.runtime import log, threads
 from tensorkeep.storage.place import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable, Readable, committable
 
 # How long a run's first save waits to hear what the mirror has, in seconds.
-_FIRST_LOOK = 5.0
+_PEEK_SECONDS = 5.0
 
 
 def _keys(records: Iterable[Record]) -> set[Key]:
@@ -24,11 +23,14 @@ def _keys(records: Iterable[Record]) -> set[Key]:
 
 
 class MirrorRoot:
-    """Also the `Shelf` that a restore finds the mirror's checkpoints on."""
+    """What is known of a mirror, and the changes to it. To a restore it is a `choose.Mirror`.
+
+    The uploader's thread calls `deliver`. The caller's thread surveys and resumes, and both ask what is `owed`.
+    """
 
     def __init__(self, place: Place, rules: Sequence[Policy] | None, reuse: bool) -> None:
         self.location = place.store.location
-        self.claim, self.copier = Claim(place.store), Copier(reuse=reuse)
+        self._lock, self._copier = WriterLock(place.store), Copier(reuse=reuse)
         # As last seen; empty before that.
         self.found = History()
         self._place, self._store, self._rules = place, place.store, rules
@@ -49,7 +51,7 @@ class MirrorRoot:
     def address(self, record: Record) -> str:
         return self._place.spelling
 
-    def open(self, address: str, record: Record) -> Store:
+    def open(self, address: str, record: Record) -> Readable:
         return record.store(self._place.of_leader(address))
 
     def _list(self) -> History:
@@ -67,13 +69,13 @@ class MirrorRoot:
             with suppress(CheckpointError):
                 answer.append(self._list())
 
-        thread = threading.Thread(target=ask, name="tensorkeep-mirror-look", daemon=True)
+        thread = threads.thread("mirror-look", ask, daemon=True)
         thread.start()
-        thread.join(_FIRST_LOOK)
+        thread.join(_PEEK_SECONDS)
         self._surveyed = answer[0] if answer else None
         return self._surveyed
 
-    def go_on_from(self, sequence: int) -> int:
+    def resume(self, sequence: int) -> int:
         """Take what `survey` or `peek` saw as this run's past. Returns the last sequence number of both roots."""
         found, self._surveyed = self._surveyed, None
         if found is not None:
@@ -89,32 +91,37 @@ class MirrorRoot:
         """
         self._local = _keys(local)
         both = history.current(history.together([History(list(local)), self.found]).records)
-        rules = [rule for rule in self._rules or () if not isinstance(rule, Last)]
+        rules = [rule for rule in self._rules or () if rule.basis != "age"]
         wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected)) - _keys(self.found.records)
         return [record for record in local if record.key in wanted]
 
-    def deliver(self, root: Store, record: Record, later: Iterable[Record], advance: Advance) -> None:
-        """Copy one checkpoint, and prune. What has arrived of those to be copied `later` stays."""
+    def deliver(self, root: Readable, record: Record, later: Iterable[Record], advance: Advance) -> int:
+        """Copy one checkpoint, prune, and return the bytes sent. What has arrived of those to copy `later` stays."""
         assert record.folder is not None
-        self.claim.take()
+        self._lock.take()
+        store, sent = committable(self._store), self._copier.sent
         spared = {record.folder, *(other.folder for other in later)}
-        found = self._look(again=record.folder)
+        found = self._refresh(again=record.folder)
         self._is_current = False
         self._known.add(record.key)
-        if self._store.has_lock:
+        if store.has_lock:
             # Copies that were given up must not fill the disk that this one needs.
-            self._tidy([], set(keep.leftovers(found, self._rules)) - spared)
+            self._tidy(store, [], set(keep.leftovers(found, self._rules)) - spared)
         if found.records:
-            self.copier.learn(found.records[-1].store(self._store), found.records[-1].manifest)
-        self.copier.copy(record.store(root), record.manifest, record.store(self._store), advance, replace=True)
+            self._copier.learn(found.records[-1].store(self._store), found.records[-1].manifest)
+        self._copier.copy(record.store(root), record.manifest, record.store(store), advance, replace=True)
         self._is_current = True
-        found = self._look(again=record.folder)
-        doomed = keep.expired(found.records, self._rules, self._rejected)
-        gone = _keys(doomed)
+        found = self._refresh(again=record.folder)
+        expired = keep.expired(found.records, self._rules, self._rejected)
+        gone = _keys(expired)
         self.found = History([kept for kept in found.records if kept.key not in gone], found.damaged)
-        self._tidy(doomed, set(keep.leftovers(found, self._rules)) - spared)
+        self._tidy(store, expired, set(keep.leftovers(found, self._rules)) - spared)
+        return self._copier.sent - sent
 
-    def _look(self, again: str) -> History:
+    def release(self) -> None:
+        self._lock.release()
+
+    def _refresh(self, again: str) -> History:
         """The mirror as it is now. Of the manifests that are known, only the one in `again` is read."""
         known = [record for record in self.found.records if record.folder != again]
         found = history.scan(self._store, known) if self._is_current else self._list()
@@ -128,12 +135,12 @@ class MirrorRoot:
         self.found, self._is_current, self._known = found, True, _keys(found.records)
         return found
 
-    def _tidy(self, doomed: Iterable[Record], leftovers: Iterable[str]) -> None:
+    def _tidy(self, store: Committable, expired: Iterable[Record], leftovers: Iterable[str]) -> None:
         try:
-            for record in doomed:
-                folder.delete(record.store(self._store))
+            for record in expired:
+                folder.delete(record.store(store))
             for name in leftovers:
-                folder.sweep(self._store.child(name))
+                folder.sweep(store.child(name))
         except CheckpointError as error:
             self._is_current = False
             log.logger.warning("Could not tidy the mirror, so it takes more space than it should: %s", error)

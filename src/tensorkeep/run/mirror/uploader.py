@@ -10,8 +10,8 @@ from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder
 from tensorkeep.run.history import Key, Record
 from tensorkeep.run.mirror.root import MirrorRoot
-from tensorkeep.runtime import interrupts, log
-from tensorkeep.storage.store import Store
+from tensorkeep.runtime import interrupts, log, threads
+from tensorkeep.storage.store import Readable, committable
 
 # In seconds: the pauses between tries, and between two reports of one outage.
 _FIRST_PAUSE, _LONGEST_PAUSE, _REMINDER = 0.25, 30.0, 600.0
@@ -31,9 +31,12 @@ def _warn(message: str) -> None:
 
 
 class MirrorUploader:
-    """Has threads only while the mirror is owed something. `patience` bounds a wait in which nothing moves."""
+    """Copies what the mirror is owed, on a thread that it has only for so long. Any thread may call it.
 
-    def __init__(self, source: Store, root: MirrorRoot, patience: float) -> None:
+    `patience` bounds a wait in which nothing moves.
+    """
+
+    def __init__(self, source: Readable, root: MirrorRoot, patience: float) -> None:
         self.root = root
         # The attempt that is being copied. Its files must stay, even once it is pruned or replaced.
         self.in_use: set[str] = set()
@@ -67,9 +70,9 @@ class MirrorUploader:
             if self.is_busy:
                 return
             # A daemon, so that a store that hangs cannot keep the process. The other thread sees to the exit.
-            self._worker = threading.Thread(target=self._work, name="tensorkeep-mirror", daemon=True)
+            self._worker = threads.thread("mirror", self._work, daemon=True)
             self._worker.start()
-            threading.Thread(target=self._guard_exit, name="tensorkeep-mirror-exit", daemon=False).start()
+            threads.thread("mirror-exit", self._guard_exit, daemon=False).start()
 
     @property
     def is_busy(self) -> bool:
@@ -102,7 +105,7 @@ class MirrorUploader:
             if not owed:
                 # One that has only caught up must not keep out the run's next writer.
                 if self._saved is None:
-                    self.root.claim.release()
+                    self.root.release()
                 self._worker = None
                 self._changed.notify_all()
                 return None
@@ -114,24 +117,24 @@ class MirrorUploader:
             return record
 
     def _copy(self, record: Record) -> None:
-        started, sent = time.perf_counter(), self.root.copier.sent
+        started = time.perf_counter()
         with self._changed:
             later = self._owed()
         try:
-            self.root.deliver(self._source, record, later, self._advance)
+            sent = self.root.deliver(self._source, record, later, self._advance)
         except CorruptError as error:
             self._damaged[record.key] = str(error)
             _warn(f"{record.folder} is not copied to the mirror {self.root.location}: {error}.")
             return
         finally:
-            self._let_go(record)
+            self._drop_pruned(record)
         with self._changed:
             self._moved_at = time.monotonic()
             if self._last_tries:
                 self._last_tries = 0
         log.logger.info(
             "Mirrored %s/%s: %s sent in %.2f s",
-            *(self.root.location, record.folder, log.size_text(self.root.copier.sent - sent)),
+            *(self.root.location, record.folder, log.size_text(sent)),
             time.perf_counter() - started,
         )
 
@@ -140,13 +143,13 @@ class MirrorUploader:
             raise _GivenUp
         self._moved_at = time.monotonic()
 
-    def _let_go(self, record: Record) -> None:
+    def _drop_pruned(self, record: Record) -> None:
         """Delete the files that the root's writer has left for this copy's sake."""
         with self._changed:
             self.in_use.clear()
             if any(other.key == record.key for other in self._offered):
                 return
-        store = record.store(self._source)
+        store = record.store(committable(self._source))
         # What stays is swept by the root's next writer.
         with suppress(CheckpointError):
             folder.sweep(store, only=record.manifest.attempt, keep_folder=True)
@@ -220,7 +223,7 @@ class MirrorUploader:
         if self.is_busy:
             with self._changed:
                 self._give_up("The wait for it was interrupted.")
-        self.root.claim.release()
+        self.root.release()
 
 
 def _text(error: Exception) -> str:

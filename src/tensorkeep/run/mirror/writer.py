@@ -13,44 +13,49 @@ from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.mirror.uploader import MirrorUploader
 from tensorkeep.run.writer import RootWriter, refuse_earlier_run
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
 
 
 class MirroredWriter:
-    def __init__(self, root: Store, rules: Sequence[Policy] | None, start_over: bool, uploader: MirrorUploader) -> None:
+    """A `RootWriter` that keeps a mirror's uploader informed. It is called as that one is, by the same threads."""
+
+    def __init__(
+        self, root: Readable, rules: Sequence[Policy] | None, start_over: bool, uploader: MirrorUploader
+    ) -> None:
         self._writer = RootWriter(root, rules, start_over, in_use=uploader.in_use)
-        self._root, self._start_over, self._uploader, self._mirror = root, start_over, uploader, uploader.root
-        self._has_started = False
+        self._start_over, self._uploader, self._mirror = start_over, uploader, uploader.root
+        # The last sequence number of both roots when this run started or resumed; `None` before that.
+        self._after: int | None = None
         # All of the root's checkpoints, of which the writer remembers only some.
         self._records: list[Record] = []
 
-    def go_on_from(self, found: History) -> None:
-        self._writer.go_on_from(found)
-        self._writer.sequence, self._has_started = self._mirror.go_on_from(self._writer.sequence), True
+    def resume(self, found: History) -> None:
+        self._writer.resume(found)
+        self._after = self._mirror.resume(max(self._writer.sequence, self._after or 0))
         # Mirror what an earlier process has not, unless a writer holds the root: that one will.
-        if all(record.folder for record in found.records) and self._mirror.owed(whole := self._whole(found.records)):
+        whole = self._writer.whole(found.records)
+        if all(record.folder for record in found.records) and self._mirror.owed(whole):
             with suppress(StorageError):
-                if not self._writer.claim.is_held:
-                    self._root.lock()()
+                self._writer.check_free()
                 self._uploader.offer(whole)
 
-    def _whole(self, records: Sequence[Record]) -> list[Record]:
-        return [record for record in records if record.key not in self._writer.rejected]
+    go_on_from = resume
 
-    def _start(self) -> None:
+    def _start(self) -> int:
         """A run with no restore."""
         mirrored = self._mirror.peek()
         if mirrored and not self._start_over:
             refuse_earlier_run(self._mirror.location, mirrored)
         # A new run must come after whatever the mirror has, and no count of saves keeps up with this clock.
         unseen = time.time_ns() // 1000 if self._start_over and not mirrored else 0
-        self._writer.sequence, self._has_started = self._mirror.go_on_from(unseen), True
+        return self._mirror.resume(unseen)
 
     def begin(self, label: Label) -> tuple[str, Manifest]:
-        if not self._has_started:
-            self._start()
+        if self._after is None:
+            self._after = self._start()
         mirrored = self._mirror.found
-        name, draft = self._writer.begin(label, mirrored.next_step if label.step is None else 0)
+        lowest_step = mirrored.next_step if label.step is None else 0
+        name, draft = self._writer.begin(label, lowest_step=lowest_step, after=self._after)
         self._uploader.expect(name)
         # A step that is saved again keeps its tag, also where only the mirror has it.
         tag = draft.tag or next((record.manifest.tag for record in mirrored.records if record.folder == name), None)
@@ -62,10 +67,9 @@ class MirroredWriter:
     def commit(self, finished: Manifest) -> None:
         self._writer.commit(finished)
         # Before `end` deletes anything, so that the uploader takes up nothing that is about to go.
-        ledger = self._writer.ledger
-        settled = History([record for record in self._records if record.folder in ledger.settled])
-        self._records = history.together([ledger.found, settled]).records
-        self._uploader.offer(self._whole(self._records), Record(history.folder_name(finished.step or 0), finished))
+        self._records = self._writer.checkpoints(self._records)
+        saved = Record(history.folder_name(finished.step or 0), finished)
+        self._uploader.offer(self._writer.whole(self._records), saved)
 
     def end(self) -> None:
         self._writer.end()

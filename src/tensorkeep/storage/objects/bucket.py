@@ -1,13 +1,13 @@
 """Requests to one bucket: retried while the fault may pass, and explained when it does not."""
 
-import os
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from tensorkeep.errors import CheckpointError, StorageError
-from tensorkeep.runtime import interrupts
+from tensorkeep.runtime import forks, interrupts
 from tensorkeep.runtime.log import logger
 from tensorkeep.storage.objects.failures import Failure, diagnose, redact
 from tensorkeep.storage.objects.settings import Settings
@@ -18,10 +18,13 @@ _CLIENTS: dict[str, Callable[..., Client]] = {"s3": S3Store, "gs": GCSStore, "az
 # A retry or two is a store's daily life. More is worth a line, since the caller is left waiting.
 _QUIET_RETRIES = 2
 
-_runtime_owner: int | None = None
+# The first process to make a request.
+_runtime_owner = functools.cache(forks.Owner)
 
 
 class Bucket:
+    """The clients of one bucket, which all of its stores share. Any thread may make requests."""
+
     def __init__(self, scheme: str, name: str, options: Mapping[str, Any]) -> None:
         self.scheme = scheme
         self.url = f"{scheme}://{name}"
@@ -48,7 +51,7 @@ class Bucket:
     def request(self, action: str, key: str, send: Callable[[], T], *, again: Callable[[], bool] = lambda: True) -> T:
         """What `send` returns. After a passing fault it is called anew, for as long as `again` allows."""
         location = f"{self.url}/{key}"
-        _claim_runtime(location)
+        _refuse_fork(location)
         pauses = self.settings.pauses()
         retries = 0
         while isinstance(outcome := self._attempt(send), Failure):
@@ -72,11 +75,9 @@ class Bucket:
             return diagnose(error, self.settings.secrets)
 
 
-def _claim_runtime(location: str) -> None:
+def _refuse_fork(location: str) -> None:
     """obstore starts its threads once. A forked child has none of them, and would wait for ever."""
-    global _runtime_owner
-    _runtime_owner = _runtime_owner or os.getpid()
-    if _runtime_owner != os.getpid():
+    if not _runtime_owner().is_here:
         raise StorageError(
             f"Cannot reach {location} from a process that was forked after its parent had used an object "
             'store. Start this process with multiprocessing\'s "spawn" or "forkserver" method.'

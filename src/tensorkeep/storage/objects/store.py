@@ -46,6 +46,8 @@ class ObjectReader:
 
 @dataclass(frozen=True)
 class ObjectStore:
+    """A `Committable` without a lock: a commit is a conditional put."""
+
     bucket: Bucket
     prefix: str
     has_lock = False
@@ -58,13 +60,13 @@ class ObjectStore:
         return f"{self.bucket.url}/{self.prefix}".removesuffix("/")
 
     def child(self, name: str) -> "ObjectStore":
-        return ObjectStore(self.bucket, self._key(name))
+        return ObjectStore(self.bucket, self.key(name))
 
     def list(self) -> Listing:
         found = self.bucket.request(
             "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
         )
-        start = self._key("")
+        start = self.key("")
 
         def names(keys: Iterable[str]) -> list[str]:
             # Consoles mark a folder with an empty object, which is listed under the folder's own name.
@@ -76,12 +78,12 @@ class ObjectStore:
         return listing
 
     def open(self, name: str) -> ObjectReader:
-        key = self._key(name)
+        key = self.key(name)
         meta = self.bucket.request("read", key, lambda: self._head(key))
         return ObjectReader(self.bucket, key, meta["size"], meta["e_tag"])
 
     def get(self, name: str, limit: int) -> bytes:
-        key = self._key(name)
+        key = self.key(name)
 
         def send() -> bytes:
             reply = self.bucket.client.get(key)
@@ -92,10 +94,10 @@ class ObjectStore:
         return self.bucket.request("read", key, send)
 
     def create(self, name: str, size: int) -> upload.Upload:
-        return upload.Upload(self.bucket, self._key(name), size)
+        return upload.Upload(self.bucket, self.key(name), size)
 
     def put(self, name: str, data: bytes) -> None:
-        upload.put(self.bucket, self._key(name), data)
+        upload.put(self.bucket, self.key(name), data)
 
     def share(self, name: str, source: Readable, source_name: str) -> bool:
         # Azure answers before its copy is done.
@@ -103,11 +105,11 @@ class ObjectStore:
             return False
         if (source.bucket.url, source.bucket.settings) != (self.bucket.url, self.bucket.settings):
             return False
-        key = self._key(name)
+        key = self.key(name)
         try:
             if source.open(source_name).size > COPY_LIMIT:
                 return False
-            send = partial(self.bucket.uploader.copy, source._key(source_name), key)
+            send = partial(self.bucket.uploader.copy, source.key(source_name), key)
             self.bucket.request("copy to", key, send, again=lambda: False)
         except CheckpointError:
             return False
@@ -117,7 +119,7 @@ class ObjectStore:
         """An object is durable, and listed, once its upload is answered."""
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
-        key = self._key(name)
+        key = self.key(name)
         look_first = replaces is not None
 
         def send() -> bytes | None:
@@ -145,7 +147,7 @@ class ObjectStore:
             self.delete([draft_name(attempt)])
 
     def delete(self, names: Iterable[str]) -> None:
-        keys = [self._key(name) for name in names]
+        keys = [self.key(name) for name in names]
 
         def send(batch: list[str]) -> None:
             try:
@@ -166,7 +168,7 @@ class ObjectStore:
         """There is no lock to take: a second writer is found by its commits."""
         return lambda: None
 
-    def _key(self, name: str) -> str:
+    def key(self, name: str) -> str:
         return f"{self.prefix}/{name}" if self.prefix else name
 
     def _head(self, key: str) -> "ObjectMeta":
@@ -190,7 +192,7 @@ class ObjectStore:
 
     def _require_object_store(self) -> None:
         """Any web page parses as an empty listing, which would pass for a run that has yet to start."""
-        key = self._key(secrets.token_hex(8))
+        key = self.key(secrets.token_hex(8))
         try:
             self.bucket.request("check", key, lambda: self.bucket.client.head(key), again=lambda: False)
         except StorageError:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tensorkeep.errors import StorageError
+from tensorkeep.runtime import threads
 from tensorkeep.runtime.log import size_text
 from tensorkeep.storage.objects.bucket import Bucket
 
@@ -22,7 +23,7 @@ def part_size(size: int) -> int:
 
 
 class Upload:
-    """obstore pulls an object's bytes in order, so a thread of its own takes the blocks from the writers."""
+    """The `Writer` of an object. obstore pulls the bytes in order, so a thread of its own takes the writers' blocks."""
 
     def __init__(self, bucket: Bucket, key: str, size: int) -> None:
         self._bucket, self._key, self._size = bucket, key, size
@@ -39,7 +40,7 @@ class Upload:
         self._finishing = False
         self._error: BaseException | None = None
         # `finish` and `abort` wait for it. A file that gets neither must not hold up the process's exit.
-        self._thread = threading.Thread(target=self._run, name="tensorkeep-upload", daemon=True)
+        self._thread = threads.thread("upload", self._run, daemon=True)
 
     def write(self, offset: int, block: memoryview) -> None:
         if not block.nbytes:

@@ -8,61 +8,66 @@ from tensorkeep.run import folder, history, keep
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.runtime import log
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Committable
 
-# Each look pays for listing this many names. A folder that must be read each time costs as much as several.
-_NAMES_PER_LOOK, _NAMES_PER_READ = 128, 16
+# Each refresh pays for listing this many names. A folder that must be read each time costs as much as several.
+_NAMES_PER_REFRESH, _NAMES_PER_READ = 128, 16
 # How many checkpoints are cheap to remember, and to read again.
 _FEW = 32
 
 
-class Ledger:
-    """Under a lock only the user changes a root, so a large one is listed now and then, not at every look.
+class HistoryCache:
+    """A root's history as its writer knows it. It is used by the threads that use the writer, one at a time.
 
-    Nothing is pruned on the word of the ledger alone. Of old checkpoints that stay for good, it keeps just the names:
+    Under a lock only the user changes a root, so a large one is listed now and then, not at every refresh.
+    Nothing is pruned on the word of the cache alone. Of old checkpoints that stay for good, it keeps just the names:
     to rank the others without them can only keep more.
     """
 
-    def __init__(self, root: Store, rules: Sequence[Policy] | None, found: History) -> None:
+    def __init__(self, root: Committable, rules: Sequence[Policy] | None, found: History) -> None:
         self.found = replace(found, records=list(found.records), uncommitted=list(found.uncommitted))
         # The folders of the checkpoints that have been dropped from `found`.
-        self.settled: set[str] = set()
+        self.permanent: set[str] = set()
         self._root, self._rules = root, rules
-        self._after_settled = 0
-        self._settle_at = 2 * _FEW
+        self._after_permanent = 0
+        self._compact_at = 2 * _FEW
         # What is left to pay before the next listing.
-        self._debt = len(found.records)
+        self._until_listing = len(found.records)
 
-    def look(self) -> History:
-        self._debt -= _NAMES_PER_LOOK
-        if self._debt <= 0 or not self._root.has_lock:
+    def refresh(self) -> History:
+        self._until_listing -= _NAMES_PER_REFRESH
+        if self._until_listing <= 0 or not self._root.has_lock:
             self._list()
         return self.found
 
     def _list(self) -> None:
         listed = set(self._root.list().folders)
-        if not self.settled <= listed:
-            self.settled &= listed
-            self._after_settled = history.step_after(self.settled)
-        found = self.found = history.read(self._root, listed - self.settled, self.found.records)
-        self._debt = len(listed) + _NAMES_PER_READ * (len(found.uncommitted) + len(found.damaged))
+        if not self.permanent <= listed:
+            self.permanent &= listed
+            self._after_permanent = history.step_after(self.permanent)
+        found = self.found = history.read(self._root, listed - self.permanent, self.found.records)
+        self._until_listing = len(listed) + _NAMES_PER_READ * (len(found.uncommitted) + len(found.damaged))
 
     def next_step(self) -> int:
-        step = max(self.found.next_step, self._after_settled)
+        step = max(self.found.next_step, self._after_permanent)
         # The user may have moved a checkpoint there since the last listing.
         if self._root.has_lock and any(self._root.child(history.folder_name(step)).list()):
             self._list()
-        return max(self.found.next_step, self._after_settled)
+        return max(self.found.next_step, self._after_permanent)
 
     def has(self, name: str) -> bool:
         found = self.found
-        return name in self.settled or name in (*found.damaged, *found.uncommitted, *(r.folder for r in found.records))
+        return name in self.permanent or name in (
+            *found.damaged,
+            *found.uncommitted,
+            *(r.folder for r in found.records),
+        )
 
     def forget(self, names: Iterable[str | None]) -> None:
         """These folders are about to change, and are read again at the next listing."""
         if not (gone := set(names)):
             return
-        self.settled -= gone
+        self.permanent -= gone
         self.found.records = [record for record in self.found.records if record.folder not in gone]
         self.found.uncommitted = [name for name in self.found.uncommitted if name not in gone]
         self.found.orphans = {name: why for name, why in self.found.orphans.items() if name not in gone}
@@ -70,19 +75,19 @@ class Ledger:
     def record(self, new: Record, commit: Callable[[Manifest], None]) -> None:
         """Even a commit that fails may have happened, so then the folder is read again."""
         assert new.folder is not None
-        debt, self._debt = self._debt, 0
+        until_listing, self._until_listing = self._until_listing, 0
         self.forget([new.folder])
         self.found.uncommitted.append(new.folder)
         commit(new.manifest)
         self.found.records.append(new)
         self.found.uncommitted.pop()
-        self._debt = debt
+        self._until_listing = until_listing
 
     def expired(self, rejected: Container[Key]) -> list[Record]:
         """What may be deleted, once it and the checkpoints that outrank it are seen to be what they were."""
-        while doomed := keep.expired(self.found.records, self._rules, rejected):
+        while expired := keep.expired(self.found.records, self._rules, rejected):
             ranked = keep.ranked(self.found.records, self._rules, rejected)
-            checked = {record.key for record in (*doomed, *ranked[-_FEW:])}
+            checked = {record.key for record in (*expired, *ranked[-_FEW:])}
             now = history.read(self._root, (name for name, _ in checked if name))
             changed = {name for name, _ in checked - {record.key for record in now.records}}
             if len(ranked) > _FEW:
@@ -91,8 +96,8 @@ class Ledger:
             if not changed:
                 break
             self.forget(changed)
-            self._debt = 0
-        return doomed
+            self._until_listing = 0
+        return expired
 
     def sweep(self, spare: Container[str]) -> None:
         """Delete what killed saves and deletions have left."""
@@ -113,12 +118,12 @@ class Ledger:
                 folder.delete(record.store(self._root), spare)
                 self.found.uncommitted.pop()
 
-    def settle(self, rejected: Container[Key]) -> None:
+    def compact(self, rejected: Container[Key]) -> None:
         records = self.found.records
-        if len(records) >= self._settle_at:
+        if len(records) >= self._compact_at:
             needed = {record.folder for record in (*keep.ranked(records, self._rules, rejected), *records[-_FEW:])}
             lasting = {r.folder for r in keep.lasting(records, self._rules, rejected) if r.folder} - needed
             self.forget(lasting)
-            self.settled |= lasting
-            self._after_settled = max(self._after_settled, history.step_after(lasting))
-            self._settle_at = len(self.found.records) + _FEW
+            self.permanent |= lasting
+            self._after_permanent = max(self._after_permanent, history.step_after(lasting))
+            self._compact_at = len(self.found.records) + _FEW

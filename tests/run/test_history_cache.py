@@ -9,7 +9,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.format import manifest
-from tensorkeep.run import history, keep, ledger
+from tensorkeep.run import history, history_cache, keep
 from tensorkeep.run.label import label
 from tensorkeep.run.writer import RootWriter
 from tensorkeep.storage.local import LocalStore
@@ -24,8 +24,8 @@ def no_waiting_for_the_disk(monkeypatch):
 @pytest.fixture
 def all_roots_are_large(monkeypatch):
     """A root is listed at the first save and hardly again, and its writer remembers three old checkpoints."""
-    monkeypatch.setattr(ledger, "_NAMES_PER_LOOK", 0)
-    monkeypatch.setattr(ledger, "_FEW", 3)
+    monkeypatch.setattr(history_cache, "_NAMES_PER_REFRESH", 0)
+    monkeypatch.setattr(history_cache, "_FEW", 3)
 
 
 def save(writer, step, tag=None, metrics=None, nan=False):
@@ -56,7 +56,7 @@ def test_the_work_and_the_memory_of_a_save_do_not_grow_with_the_root(root, rules
         save(writer, None)
 
     assert work["names"] < 50 * 450 and work["reads"] < 50 * 10
-    assert len(writer.ledger.found.records) < 100
+    assert len(writer.cache.found.records) < 100
     assert steps(root)[-3:] == [1246, 1247, 1248]
 
 
@@ -71,7 +71,7 @@ def test_a_writer_that_remembers_little_prunes_what_one_that_knows_all_would(roo
         expected.append((found := history.scan(store).records)[-1])
         expected = [record for record in expected if record not in keep.expired(expected, rules)]
         assert found == expected
-    assert len(writer.ledger.settled) > 20
+    assert len(writer.cache.permanent) > 20
 
 
 LOSSES = {
