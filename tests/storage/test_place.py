@@ -98,7 +98,8 @@ def test_a_whole_bucket_can_be_a_root(s3_root):
 
 def test_obstore_is_not_imported_until_used_and_its_absence_names_the_extra():
     program = (
-        "import sys; from tensorkeep.session.schemes import place_at; place_at('.'); assert 'obstore' not in sys.modules;"
+        "import sys; from tensorkeep.session.schemes import place_at; place_at('.');"
+        "assert 'obstore' not in sys.modules;"
         "sys.modules['obstore'] = None; place_at('s3://bucket/run')"
     )
 

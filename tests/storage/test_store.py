@@ -1,15 +1,94 @@
-"""What every store promises."""
+"""What every store promises. A new one joins the `store` fixture, or `reading` if it is read-only."""
+
+from contextlib import closing
 
 import pytest
+import torch
 
-from tensorkeep.errors import CorruptError, NotFoundError
+import tensorkeep as tk
+from tensorkeep.errors import CorruptError, NotFoundError, StorageError
+from tensorkeep.peers.leases import OpenCheckpoint
+from tensorkeep.peers.replicas.copies import CheckpointCopies
+from tensorkeep.peers.replicas.stores import NodeStore
+from tensorkeep.peers.served import RootServer
+from tensorkeep.run.history import read_manifest
 from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.local import LocalStore
+from tensorkeep.storage.store import committable, writable
 from tests.storage.drive import MIB, commit, noise, read, write
 
 
 @pytest.fixture(params=["local", "s3"])
 def store(request, tmp_path):
     return place_at(tmp_path / "run" if request.param == "local" else request.getfixturevalue("s3_root")).store
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The data file of a checkpoint, since a peer shows no other files."""
+    folder = tmp_path_factory.mktemp("root") / "checkpoint_1"
+    tk.save({"noise": torch.frombuffer(bytearray(noise(2 * MIB + 7)), dtype=torch.uint8)}, folder)
+    return max(folder.iterdir(), key=lambda file: file.stat().st_size)
+
+
+@pytest.fixture(params=["local", "s3", "peer", "leased", "copies", "node"])
+def reading(request, saved, tmp_path):
+    """Each kind of store, with the file `saved` in it."""
+    local, empty = LocalStore(saved.parent), LocalStore(tmp_path)
+    if request.param == "s3":
+        remote = place_at(request.getfixturevalue("s3_root")).store
+        remote.put(saved.name, saved.read_bytes())
+        yield remote
+    elif request.param == "peer":
+        with closing(RootServer(LocalStore(saved.parent.parent), "127.0.0.1", 0, lease=60)) as server:
+            yield place_at(server.url).store.child(saved.parent.name)
+    elif request.param == "leased":
+        with closing(OpenCheckpoint(local, read_manifest(local))) as opened:
+            yield opened
+    else:
+        others = {"copies": CheckpointCopies(empty, [local]), "node": NodeStore(local, [empty], None)}
+        yield others.get(request.param, local)
+
+
+def test_a_file_is_listed_and_read_whole(reading, saved):
+    assert saved.name in reading.list().files
+    assert reading.get(saved.name, 3 * MIB) == saved.read_bytes()
+    assert reading.threads >= 1 and reading.request.bit_count() == 1
+
+
+def test_a_read_gives_its_range_and_stops_at_the_end(reading, saved):
+    data = saved.read_bytes()
+    ranges = [(0, 1), (4095, 2), (5, MIB), (0, len(data)), (len(data) - 7, 99), (len(data), 1), (9 * MIB, 5), (3, 0)]
+
+    for offset, length in ranges:
+        assert read(reading, saved.name, offset, length) == data[offset : offset + length]
+
+
+def test_a_missing_file_is_not_found(reading, saved):
+    absent = f"{saved.name[:16]}-7.index"
+
+    with pytest.raises(NotFoundError, match=absent):
+        reading.get(absent, 10)
+    with pytest.raises(NotFoundError, match=absent):
+        reading.open(absent)
+
+
+def test_a_file_over_the_limit_is_refused(reading, saved):
+    size = saved.stat().st_size
+
+    with pytest.raises(CorruptError, match=f"{size} bytes"):
+        reading.get(saved.name, size - 1)
+
+
+def test_a_store_allows_the_changes_of_its_kind_and_refuses_the_others(reading, request):
+    kind = request.node.callspec.params["reading"]
+
+    for narrow, able in ((writable, {"local", "s3", "node"}), (committable, {"local", "s3"})):
+        if kind in able:
+            assert narrow(reading) is reading
+        else:
+            with pytest.raises(StorageError, match="read-only"):
+                narrow(reading)
 
 
 def contents(store):
@@ -68,38 +147,6 @@ def test_a_file_may_come_out_shorter_than_announced(store, announced):
     writer.finish(1000)
 
     assert store.get("file", announced) == noise(1000)
-
-
-def test_a_read_gives_its_range_and_stops_at_the_end(store):
-    data = noise(2 * MIB + 7)
-    write(store, "file", data)
-
-    ranges = [
-        (0, 1),
-        (4095, 2),
-        (5, MIB),
-        (0, len(data)),
-        (2 * MIB, 99),
-        (len(data), 1),
-        (9 * MIB, 5),
-        (3, 0),
-    ]
-    for offset, length in ranges:
-        assert read(store, "file", offset, length) == data[offset : offset + length]
-
-
-def test_a_missing_file_is_not_found(store):
-    with pytest.raises(NotFoundError, match="absent"):
-        store.get("absent", 10)
-    with pytest.raises(NotFoundError, match="absent"):
-        store.open("absent")
-
-
-def test_a_file_over_the_limit_is_refused(store):
-    store.put("file", b"12345")
-
-    with pytest.raises(CorruptError, match="5 bytes"):
-        store.get("file", 4)
 
 
 def test_a_commit_creates_and_replaces_and_leaves_no_draft(store):

@@ -73,7 +73,7 @@ def occupant(store: Readable) -> tuple[bytes | None, Manifest | None]:
 
 
 class Attempt:
-    """One save into a folder, which may hold a checkpoint already. The caller's thread makes it, and the save's ends it."""
+    """One save into a folder, which may hold a checkpoint already. The threads of its writer use it."""
 
     def __init__(self, store: Committable, label: Label, sequence: int, *, is_new: bool = False) -> None:
         self.store = store
