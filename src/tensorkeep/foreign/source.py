@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 
 from tensorkeep.devices.arena import BLOCK
-from tensorkeep.foreign import names, regions, tensors, tools
+from tensorkeep.foreign import names, regions, tools
 from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.foreign.regions import Cursor
 from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
-from tensorkeep.format import boxes, paths, tree
+from tensorkeep.format import paths, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.placeholders import placeholders
@@ -73,13 +73,7 @@ class Foreign:
     def read(self, reads: Sequence[Read]) -> None:
         wanted: list[tuple[Callable[[Cursor], View], Box, torch.Tensor]] = []
         for read in reads:
-            lazy = self._tensors[read.stored.name]
-            pieces = (
-                lazy.pieces
-                if isinstance(lazy, JoinedTensor)
-                else [(boxes.whole(lazy.shape), tensors.already_found(lazy))]
-            )
-            for box, find in pieces:
+            for box, find in self._tensors[read.stored.name].pieces:
                 if overlap := box.overlap(read.box):
                     inside = tuple(at - base for at, base in zip(overlap.offset, box.offset, strict=True))
                     wanted.append((find, Box(inside, overlap.size), read.into.detach()[overlap.within(read.box)]))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -49,6 +49,10 @@ class View:
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.count else 0
 
+    @property
+    def pieces(self) -> "Pieces":
+        return [(boxes.whole(self.shape), partial(_known, self))]
+
     def cut(self, box: Box) -> "View":
         skip = sum(at * stride for at, stride in zip(box.offset, self.strides, strict=True))
         return replace(self, start=self.start + skip * self.dtype.itemsize, shape=box.size)
@@ -76,6 +80,7 @@ class View:
         memory.copy(into, found.neg() if self.is_neg else found)
 
 
+# Each box of a tensor, and the call that finds its bytes, which may take a read.
 Pieces = list[tuple[Box, Callable[[Cursor], View]]]
 
 
@@ -103,8 +108,8 @@ def dense(region: Region, start: int, dtype: torch.dtype, shape: Shape) -> View:
     return View(region, start, dtype, shape, contiguous_strides(shape))
 
 
-def already_found(view: View) -> Callable[[Cursor], View]:
-    return lambda _: view
+def _known(view: View, cursor: Cursor) -> View:
+    return view
 
 
 def concatenated(flats: Sequence[View], start: int, shape: Shape) -> Pieces:
@@ -114,7 +119,7 @@ def concatenated(flats: Sequence[View], start: int, shape: Shape) -> Pieces:
         at = max(low, 0)
         for box in whole.runs(at, min(low + flat.count, whole.volume)):
             view = dense(flat.region, flat.start + (at - low) * flat.dtype.itemsize, flat.dtype, box.size)
-            pieces.append((box, already_found(view)))
+            pieces.append((box, partial(_known, view)))
             at += box.volume
         low += flat.count
     return pieces

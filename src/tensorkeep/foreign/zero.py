@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorkeep.foreign import tensors
 from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
-from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.tree import Tree
 
@@ -106,6 +105,4 @@ def consolidate(
 
 def _own(value: Any) -> Any:
     """A group has one step count. Were its parameters' tied, each would count the steps of all."""
-    if not isinstance(value, View):
-        return value
-    return JoinedTensor(value.dtype, value.shape, lambda: [(boxes.whole(value.shape), tensors.already_found(value))])
+    return JoinedTensor(value.dtype, value.shape, lambda: value.pieces) if isinstance(value, View) else value
