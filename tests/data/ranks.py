@@ -1,10 +1,9 @@
-"""`python -m tests.data.ranks FOLDER`: one job that grows and shrinks within a pass."""
+"""One job that grows and shrinks within a pass."""
 
 import json
-import sys
+import os
 import warnings
 from itertools import islice
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -46,6 +45,7 @@ def job(rank, folder, barrier):
         barrier.wait(120)
 
 
-if __name__ == "__main__":
+def run(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     barrier = torch.multiprocessing.get_context("fork").Barrier(4)
-    torch.multiprocessing.start_processes(job, (Path(sys.argv[1]), barrier), nprocs=4, start_method="fork")
+    torch.multiprocessing.start_processes(job, (folder, barrier), nprocs=4, start_method="fork")

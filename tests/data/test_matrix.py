@@ -1,14 +1,10 @@
 """Stop anywhere, resume in fresh objects, and get every batch, loss and weight of the whole run."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from tests.data.fresh import in_fresh_process
 from tests.data.parts import LOADERS
-from tests.data.training import Training, resumed, uninterrupted
+from tests.data.training import Training, all_resumed, resumed, uninterrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
@@ -65,12 +61,4 @@ def test_a_fresh_process_resumes_exactly_also_with_spawned_workers(tmp_path):
         jobs += [[str(tmp_path / loader), loader, resumed_with, step] for step in steps]
         wanted += [log[step:] for step in steps]
 
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.data.training", json.dumps(jobs)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == wanted
+    assert in_fresh_process(all_resumed, jobs) == wanted

@@ -1,13 +1,10 @@
 """A pass that goes on with another number of ranks."""
 
 import json
-import os
-import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep as tk
 from tensorkeep.data.settings import LoaderSettings
+from tests.data.fresh import in_fresh_process
+from tests.data.ranks import run as run_on_changing_ranks
 
 
 def ranks_of(size, count, batch_size, saved, drop_last=False):
@@ -81,15 +80,8 @@ def test_ranks_that_each_shuffle_on_their_own_do_not_all_get_the_first_ranks_ord
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 def test_saved_on_two_ranks_then_four_then_three_the_pass_is_covered_once(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.data.ranks", tmp_path],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
+    in_fresh_process(run_on_changing_ranks, tmp_path)
 
-    assert done.returncode == 0, done.stderr
     found = {file.stem: json.loads(file.read_text()) for file in tmp_path.glob("*.json")}
     rows = [row for rank in found.values() for row in rank["taken"]]
     assert len(found) == 2 + 4 + 3

@@ -1,11 +1,6 @@
-"""A three-epoch run with dropout, augmentation, a scheduler and a validation pass.
-
-`python -m tests.data.training JOBS` resumes runs in a fresh process and prints their logs.
-"""
+"""A three-epoch run with dropout, augmentation, a scheduler and a validation pass."""
 
 import hashlib
-import json
-import sys
 
 import torch
 from torch import nn
@@ -79,5 +74,6 @@ def resumed(root, loader, workers, step, *, stop_after=None):
     return log
 
 
-if __name__ == "__main__":
-    print(json.dumps([resumed(*job) for job in json.loads(sys.argv[1])]))
+def all_resumed(jobs):
+    torch.set_num_threads(1)
+    return [resumed(*job) for job in jobs]
