@@ -55,7 +55,7 @@ def bytes_of(tensor: torch.Tensor, name: str = "A tensor") -> memoryview | None:
     start = tensor.data_ptr()
     if not start or tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + reach:
         # These have no addresses, and torch follows none.
-        if tensor.is_meta or tensor.is_xla:
+        if tensor.device.type in ("meta", "xla"):
             return None
         raise UnsupportedError(f"{name} has no data: its memory was freed.")
     if is_contiguous and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():

@@ -1,7 +1,6 @@
-"""The calls by which a peer's files are read."""
+"""The calls by which a peer's files are read. The bytes go as they are stored, and the reader verifies them."""
 
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,17 +13,18 @@ from tensorkeep.peers import protocol
 from tensorkeep.peers.protocol import Length, Range
 from tensorkeep.peers.server import Method, plain
 from tensorkeep.run import history
-from tensorkeep.storage.store import PAGE, Reader, Store
+from tensorkeep.storage.store import Readable, Reader
+from tensorkeep.storage.verified import Scratch
 
 # The store to read a file of a folder from. It raises `NotFoundError` for one that is not to be read.
-Lend = Callable[[str | None, str], AbstractContextManager[Store]]
+Lend = Callable[[str | None, str], AbstractContextManager[Readable]]
 
 # How many reads of the store one call has under way, and their size.
 _SLOTS = 4
 _RUN = 1 << 22
 
 
-def folder_of(root: Store, folder: str | None) -> Store:
+def folder_of(root: Readable, folder: str | None) -> Readable:
     """Only a checkpoint's name leads anywhere."""
     if folder is None:
         return root
@@ -34,7 +34,8 @@ def folder_of(root: Store, folder: str | None) -> Store:
 
 
 def file_calls(lend: Lend) -> dict[str, Method]:
-    memory = threading.local()
+    # A call stays on one thread until its last reply is sent.
+    scratches = [Scratch(protocol.LARGEST_READ, lambda size: Slot(size).view) for _ in range(_SLOTS)]
 
     def size(folder: str | None, name: str) -> Iterable[bytes]:
         with lend(folder, name) as store, closing(store.open(name)) as reader:
@@ -46,16 +47,9 @@ def file_calls(lend: Lend) -> dict[str, Method]:
         with lend(folder, name) as store:
             return protocol.byte_parts(memoryview(store.get(name, min(limit, METADATA_LIMIT))))
 
-    def slots() -> list[Slot]:
-        # A call stays on one thread until its last reply is sent.
-        if not hasattr(memory, "slots"):
-            memory.slots = [Slot(protocol.LARGEST_READ + 2 * PAGE) for _ in range(_SLOTS)]
-        own: list[Slot] = memory.slots
-        return own
-
     def read(folder: str | None, name: str, offset: Count, length: Length) -> Iterator[bytes]:
         with lend(folder, name) as store, closing(store.open(name)) as reader:
-            (data,) = _cut(reader, [(offset, length)], slots()[0])
+            (data,) = _cut(reader, [(offset, length)], scratches[0].view)
         # Each part is a whole message, which both ends can check and copy while it is in the cache.
         for start in range(0, len(data), protocol.PART):
             yield from protocol.byte_parts(data[start : start + protocol.PART])
@@ -64,8 +58,8 @@ def file_calls(lend: Lend) -> dict[str, Method]:
         """A reply for each range, with its bytes alone. The file is read ahead of the sending."""
         with lend(folder, name) as store, closing(store.open(name)) as reader, ThreadPoolExecutor(_SLOTS) as pool:
             reading: deque[Future[list[memoryview]]] = deque()
-            for run, slot in zip(_runs(wanted), itertools.cycle(slots())):
-                reading.append(pool.submit(_cut, reader, run, slot))
+            for run, scratch in zip(_runs(wanted), itertools.cycle(scratches)):
+                reading.append(pool.submit(_cut, reader, run, scratch.view))
                 if len(reading) == _SLOTS:
                     yield from map(bytes, reading.popleft().result())
             for future in reading:
@@ -86,7 +80,7 @@ def _runs(ranges: list[Range]) -> list[list[Range]]:
     return runs
 
 
-def _cut(reader: Reader, run: list[Range], slot: Slot) -> list[memoryview]:
+def _cut(reader: Reader, run: list[Range], scratch: memoryview) -> list[memoryview]:
     start = run[0][0]
-    data = reader.read(min(start, reader.size), sum(length for _, length in run), slot.view)
+    data = reader.read(min(start, reader.size), sum(length for _, length in run), scratch)
     return [data[offset - start :][:length] for offset, length in run]

@@ -22,7 +22,7 @@ from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line
 from tensorkeep.peers.pull import PeerSource
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable
 from tensorkeep.wire import combine_from_streaming, deserialize_torch_tensor, serialize_torch_tensor
 from tensorkeep.wire.tensors import CODEC_OF, TensorMessage
 
@@ -70,7 +70,7 @@ def answer(fill: Callable[[list[Read]], None], codec: str, requests: list[BoxReq
 class LossyPeerSource(PeerSource):
     """The reader's half. Whatever the codec leaves alone is read as from any store. One thread calls it at a time."""
 
-    def __init__(self, store: Store, described: Manifest, line: Line, folder: str | None) -> None:
+    def __init__(self, store: Readable, described: Manifest, line: Line, folder: str | None) -> None:
         super().__init__(store, described, line, folder)
         assert line.address.codec is not None
         self._codec = line.address.codec

@@ -21,7 +21,7 @@ from tensorkeep.peers import protocol
 from tensorkeep.peers.calls import Line, UnknownCall
 from tensorkeep.peers.protocol import Range
 from tensorkeep.runtime.threads import cores
-from tensorkeep.storage.store import Reader, Store
+from tensorkeep.storage.store import Readable, Reader
 
 Stream = Callable[[list[Range]], Generator[bytes, None, None]]
 
@@ -68,7 +68,7 @@ def _arrivals(ranges: list[Range], stream: Stream) -> Generator[tuple[Range, byt
 class PeerSource(NativeSource):
     """A checkpoint on a peer, read through streams. One thread calls it at a time."""
 
-    def __init__(self, store: Store, described: Manifest, line: Line, folder: str | None) -> None:
+    def __init__(self, store: Readable, described: Manifest, line: Line, folder: str | None) -> None:
         super().__init__(store, described)
         self._line, self._folder, self._span = line, folder, protocol.PART
         self._ordinary = NativeSource(store, described)

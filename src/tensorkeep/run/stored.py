@@ -13,7 +13,7 @@ from tensorkeep.format.index import Index, Piece
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage import verified
-from tensorkeep.storage.store import Reader, Store, Writer
+from tensorkeep.storage.store import Readable, Reader, Writable, Writer
 
 # Hears of bytes as they are dealt with, from several threads. What it raises stops the copy.
 Advance = Callable[[int], None]
@@ -41,12 +41,12 @@ class DataFile:
         """Equal for files with equal bytes."""
         return xxhash.xxh3_128_digest(b"".join(piece.checksum for piece in self.pieces()))
 
-    def is_intact(self, store: Store) -> bool:
+    def is_intact(self, store: Readable) -> bool:
         with suppress(NotFoundError), closing(store.open(self.name)) as reader:
             return verified.is_intact(reader, self.pieces(), store.threads if self.is_large else 1)
         return False
 
-    def send(self, source: Store, destination: Store, advance: Advance) -> None:
+    def send(self, source: Readable, destination: Writable, advance: Advance) -> None:
         """Copy the file, checking every byte on the way."""
         where = f"{source.location}/{self.name}"
         try:
@@ -83,7 +83,7 @@ class DataFile:
         return "its header"
 
 
-def files(store: Store, found: Manifest, ranks: Sequence[int]) -> tuple[dict[str, bytes], list[DataFile]]:
+def files(store: Readable, found: Manifest, ranks: Sequence[int]) -> tuple[dict[str, bytes], list[DataFile]]:
     """What `ranks` have written: their indexes by name, and their data files."""
     indexes: dict[str, bytes] = {}
     data_files: dict[int, list[DataFile]] = {}

@@ -3,7 +3,6 @@
 import mmap
 import threading
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 import xxhash
 
@@ -20,10 +19,13 @@ class Scratch(threading.local):
         self, length: int, allocate: Callable[[int], memoryview] = lambda size: memoryview(mmap.mmap(-1, size))
     ) -> None:
         self._length, self._allocate = length, allocate
+        self._view: memoryview | None = None
 
-    @cached_property
+    @property
     def view(self) -> memoryview:
-        return self._allocate(self._length + 2 * PAGE)
+        if self._view is None:
+            self._view = self._allocate(self._length + 2 * PAGE)
+        return self._view
 
 
 class Fetched:

@@ -16,6 +16,18 @@ from tensorkeep.format.codecs.codec import PartSpecs
 
 
 class CompressionType(enum.IntEnum):
+    """How a message's values are encoded. A tensor that an encoding would not make smaller is sent unchanged.
+
+    Attributes:
+        NONE: The tensor's own bytes. The others lose precision.
+        MEANSTD_LAST_AXIS_FLOAT16: Two bytes a value, after each row is scaled by its mean and standard deviation.
+        FLOAT16: Two bytes a value, for values up to 65504.
+        QUANTILE_8BIT: One byte a value, which picks one of 256 bucket means. Zeros stay exact.
+
+    Example:
+        >>> message = serialize_torch_tensor(torch.randn(8, 64), CompressionType.FLOAT16)
+    """
+
     NONE = 0
     MEANSTD_LAST_AXIS_FLOAT16 = 1
     FLOAT16 = 2
@@ -77,10 +89,23 @@ def serialize_torch_tensor(
     compression_type: CompressionType = CompressionType.NONE,
     allow_inplace: bool = False,
 ) -> TensorMessage:
-    """`tensor` as a message. The tensor is never changed.
+    """Turn a tensor into a message with a checksum. The tensor is never changed.
 
-    With `allow_inplace` the buffer is a view and may share the tensor's memory, which must then stay as
-    it is until the message has been sent.
+    Args:
+        tensor: A dense tensor, on any device.
+        compression_type: How to encode its values.
+        allow_inplace: Let the message's buffer be a view of the tensor's memory. The tensor must then stay as it
+            is until the message has been sent.
+
+    Returns:
+        The message. Its `to_bytes()` gives the bytes to send.
+
+    Raises:
+        UnsupportedError: The tensor is not plain and dense, or the encoding cannot represent its values.
+        ValueError: `compression_type` is no `CompressionType`.
+
+    Example:
+        >>> data = serialize_torch_tensor(torch.ones(3)).to_bytes()
     """
     compression = CompressionType(compression_type)
     if not isinstance(tensor, torch.Tensor):
@@ -102,7 +127,21 @@ def serialize_torch_tensor(
 
 
 def deserialize_torch_tensor(serialized_tensor: TensorMessage) -> torch.Tensor:
-    """A new CPU tensor. Raises a `RuntimeError` if the message is incomplete, damaged or out of order."""
+    """Turn a message back into a tensor.
+
+    Args:
+        serialized_tensor: A whole message, from `serialize_torch_tensor` or `combine_from_streaming`.
+
+    Returns:
+        A new CPU tensor with the original shape and dtype.
+
+    Raises:
+        CorruptError: The message is incomplete, damaged or out of order. The error is also a `RuntimeError`.
+
+    Example:
+        >>> deserialize_torch_tensor(serialize_torch_tensor(torch.ones(2)))
+        tensor([1., 1.])
+    """
     parts = codecs.parts_of(verified_payload(serialized_tensor), _part_specs(serialized_tensor))
     if not serialized_tensor.compression:
         return parts["values"]
@@ -121,7 +160,22 @@ def verified_payload(message: TensorMessage) -> memoryview:
 
 
 def split_for_streaming(serialized_tensor: TensorMessage, chunk_size_bytes: int) -> Iterator[TensorMessage]:
-    """Parts with `chunk_size_bytes` of the buffer each, and at least one. Parts of a view are views."""
+    """Cut a message into parts that can be sent one by one.
+
+    Args:
+        serialized_tensor: The message. If its buffer is a view, so are those of the parts.
+        chunk_size_bytes: How many bytes of the buffer go into each part.
+
+    Returns:
+        The parts in order, and at least one.
+
+    Raises:
+        ValueError: `chunk_size_bytes` is less than 1.
+
+    Example:
+        >>> len(list(split_for_streaming(serialize_torch_tensor(torch.ones(4)), 8)))
+        2
+    """
     if chunk_size_bytes < 1:
         raise ValueError(f"chunk_size_bytes must be 1 or more, not {chunk_size_bytes}.")
     buffer, base = serialized_tensor.buffer, serialized_tensor.offset
@@ -136,7 +190,19 @@ def split_for_streaming(serialized_tensor: TensorMessage, chunk_size_bytes: int)
 
 
 def combine_from_streaming(stream: Iterable[TensorMessage]) -> TensorMessage:
-    """The parts as one message. Whatever is wrong with them shows when that is deserialized."""
+    """Join the parts of a message. A part that is missing or out of order shows when the result is deserialized.
+
+    Args:
+        stream: The parts from `split_for_streaming`, in order.
+
+    Returns:
+        One message.
+
+    Example:
+        >>> parts = split_for_streaming(serialize_torch_tensor(torch.ones(2)), 4)
+        >>> deserialize_torch_tensor(combine_from_streaming(parts))
+        tensor([1., 1.])
+    """
     parts = list(stream)
     if not parts:
         return TensorMessage(b"", (), "", CompressionType.NONE, b"", None)

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 import tensorkeep as tk
 from tensorkeep.cli import app
 from tensorkeep.format.codecs import CODECS
+from tensorkeep.format.codecs.codec import Codec
 from tests.engine.sizes import data_files, findings, noise, share_written, size
 from tests.training import assert_same, flip, frozen, make_state, train
 
@@ -151,3 +152,19 @@ def test_a_lossy_frozen_tensor_is_encoded_once(root):
         first, second = ckpt.save().result(), ckpt.save().result()
     assert share_written(second, first) < 0.03
     assert_same(tk.load(second), tk.load(first))
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_new_codec_is_one_entry_in_the_table(compress, root, monkeypatch):
+    codec = Codec(
+        dtype=torch.bfloat16,
+        parts=lambda shape, dtype: {"values": (shape, torch.bfloat16)},
+        encode=lambda tensor, bounds: {"values": tensor.bfloat16()},
+        decode=lambda parts, dtype: parts["values"].to(dtype),
+        largest=torch.finfo(torch.bfloat16).max,
+    )
+    monkeypatch.setitem(CODECS, "bfloat16", codec)
+    weights = noise(700, 300)
+    saved = tk.save({"w": weights}, root, codecs={"w": "bfloat16"}, compress=compress)
+    assert size(saved) < 0.51 * weights.nbytes
+    assert torch.equal(tk.load(root)["w"], weights.bfloat16().float())

@@ -16,7 +16,7 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, File, Index, Shard, Tensor
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.storage.store import PAGE, Reader, Store
+from tensorkeep.storage.store import PAGE, Readable, Reader
 
 
 class NativeSource:
@@ -25,7 +25,7 @@ class NativeSource:
     One thread plans and reads at a time. The threads of a read only open files.
     """
 
-    def __init__(self, store: Store, described: Manifest) -> None:
+    def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
         self._store, self._manifest = store, described
         self._indexes: dict[int, Index] = {}

@@ -8,7 +8,7 @@ from tensorkeep.engine.write import lossy, reuse
 from tensorkeep.engine.write.layout import Layout, Part
 from tensorkeep.engine.write.reuse import Previous, Reuse
 from tensorkeep.format.index import Catalog, Index
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Writable
 
 
 class LayoutCache:
@@ -31,7 +31,7 @@ class LayoutCache:
             self._codecs = catalog, lossy.assign(by_pattern, catalog, values)
         return self._codecs[1]
 
-    def arrange(self, parts: list[Part], earlier: tuple[Store, str] | None, rank: int) -> None:
+    def arrange(self, parts: list[Part], earlier: tuple[Writable, str] | None, rank: int) -> None:
         """`earlier` is the store and attempt of the checkpoint to share files with."""
         self.reuse = None
         self._lay_out(parts)
@@ -49,7 +49,7 @@ class LayoutCache:
         if parts != self.layout.parts or self._volatile != self.layout.volatile:
             self.layout = Layout(parts, self._block, self._compress, self._volatile)
 
-    def conclude(self, written: Index, store: Store, attempt: str, rank: int) -> Index:
+    def conclude(self, written: Index, store: Writable, attempt: str, rank: int) -> Index:
         """The index, with what the next save should know, even if that is another process's."""
         if self._volatile is not None and self.layout.steady:
             self._volatile |= self.reuse.volatile(written.shards) if self.reuse else set()

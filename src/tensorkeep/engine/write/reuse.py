@@ -14,14 +14,14 @@ from tensorkeep.format.index import CHECKSUM_SIZE, Index, Shard
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.runtime import log
 from tensorkeep.storage import verified
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Writable
 
 
 @dataclass(frozen=True)
 class Previous:
     """This rank's part of an earlier checkpoint."""
 
-    store: Store
+    store: Writable
     attempt: str
     rank: int
     index: Index
@@ -31,7 +31,7 @@ class Previous:
     stamps: dict[int, str | None] = field(default_factory=dict)
 
 
-def recall(store: Store, attempt: str, rank: int) -> Previous | None:
+def recall(store: Writable, attempt: str, rank: int) -> Previous | None:
     """`None` if there is nothing to be had from that checkpoint, which is no reason to fail a save."""
     with suppress(CheckpointError):
         found = manifest.decode(store.get(manifest.NAME, METADATA_LIMIT), store.location)
@@ -42,7 +42,7 @@ def recall(store: Store, attempt: str, rank: int) -> Previous | None:
     return None
 
 
-def remember(store: Store, attempt: str, rank: int, written: Index, layout: Layout) -> Previous:
+def remember(store: Writable, attempt: str, rank: int, written: Index, layout: Layout) -> Previous:
     """The files of the checkpoint being written, with their stamps."""
     previous = Previous(store, attempt, rank, Index(written.files, written.shards, b""), layout)
     names = written.names(attempt, rank)
@@ -78,7 +78,7 @@ class Reuse:
         return matches
 
     def try_file(
-        self, file: int, checksums: Callable[[int], list[bytes]], store: Store, name: str
+        self, file: int, checksums: Callable[[int], list[bytes]], store: Writable, name: str
     ) -> SharedSink | None:
         """Share `file` if it is unchanged. `checksums` gives a block's, extent by extent, and is asked in order."""
         if file not in self._matches:
@@ -97,7 +97,7 @@ class Reuse:
             return None
         return SharedSink((self._previous.index.files[number], [shard.packing for shard in shards]))
 
-    def _share(self, number: int, store: Store, name: str) -> bool:
+    def _share(self, number: int, store: Writable, name: str) -> bool:
         previous = self._previous
         old = previous.index.names(previous.attempt, previous.rank)[number]
         # Sharing comes first, so that a store that cannot do it is not read in vain.

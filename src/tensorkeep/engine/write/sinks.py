@@ -13,7 +13,7 @@ from tensorkeep.engine.write.layout import Block, Extent, Layout
 from tensorkeep.errors import StorageError
 from tensorkeep.format import codecs, dtypes, index, manifest, packing
 from tensorkeep.format.index import File, Packing
-from tensorkeep.storage.store import PAGE, Store, Writer
+from tensorkeep.storage.store import PAGE, Writable, Writer
 
 # A file's entry in the index, and how each of its extents is packed.
 Description = tuple[File, Sequence[Packing | None]]
@@ -23,7 +23,7 @@ class Sink(Protocol):
     """One file of a save. Several threads write its blocks, and take them up in order."""
 
     def write(self, block: Block, data: memoryview) -> bool:
-        """Store the block, and return whether `finish` is due. `data` may be overwritten, but not kept."""
+        """Writable the block, and return whether `finish` is due. `data` may be overwritten, but not kept."""
 
     def finish(self) -> None:
         """Make the file durable."""
@@ -34,7 +34,7 @@ class Sink(Protocol):
     def describe(self) -> Description: ...
 
 
-def create(layout: Layout, file: int, store: Store, name: str) -> Sink:
+def create(layout: Layout, file: int, store: Writable, name: str) -> Sink:
     """The sink of a file that is written. It touches the store only when its first block comes."""
     return (PackedSink if file in layout.packed else PlainSink)(layout, file, store, name)
 
@@ -42,7 +42,7 @@ def create(layout: Layout, file: int, store: Store, name: str) -> Sink:
 class PlainSink:
     """A safetensors file: the blocks as they are. Any thread may call it."""
 
-    def __init__(self, layout: Layout, file: int, store: Store, name: str) -> None:
+    def __init__(self, layout: Layout, file: int, store: Writable, name: str) -> None:
         self._layout, self._file, self._store, self._name = layout, file, store, name
         self._lock = threading.Lock()
         self._writer: Writer | None = None
@@ -88,7 +88,7 @@ class PlainSink:
 class PackedSink(PlainSink):
     """A packed file. Threads pack their blocks side by side, and then take turns to claim a place in the file."""
 
-    def __init__(self, layout: Layout, file: int, store: Store, name: str) -> None:
+    def __init__(self, layout: Layout, file: int, store: Writable, name: str) -> None:
         super().__init__(layout, file, store, name)
         self._turn = threading.Condition()
         # How far the plain file and the packed one have got, and what the latter has past a whole page.

@@ -13,7 +13,7 @@ from tensorkeep.engine.write.staging import Staging
 from tensorkeep.format import index
 from tensorkeep.runtime import interrupts
 from tensorkeep.runtime.threads import ThreadGroup, Workers, cores
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Writable
 
 # Enough requests in flight to keep a disk busy. Writers also hash, so it takes twice as many of them.
 _IO_THREADS, _WRITE_THREADS = 4, 8
@@ -43,7 +43,7 @@ class Transfer:
         layout: Layout,
         tensors: list[torch.Tensor],
         arena: Arena,
-        store: Store,
+        store: Writable,
         names: list[str],
         reuse: Reuse | None,
     ) -> None:
