@@ -9,7 +9,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.format.manifest import Manifest, Seal, index_name
 from tensorkeep.peers.replicas import cluster, nodes
-from tensorkeep.wire.processes import has_died
+from tensorkeep.wire.event_log import has_died
 from tests.children import PATIENCE
 from tests.peers.nodes import torchrun
 from tests.peers.replica_cases import CASES

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.devices import memory
-from tensorkeep.engine.read.source import Sourcing
+from tensorkeep.engine.read.source import SourceProvider
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.peers import address
 from tensorkeep.peers.calls import PeerClient, payload
-from tensorkeep.peers.lossy import LossyPull
+from tensorkeep.peers.lossy import LossyPeerSource
 from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
-from tensorkeep.peers.pull import Pull
+from tensorkeep.peers.pull import PeerSource
 from tensorkeep.storage.store import Listing
 from tensorkeep.wire.tensors import TensorMessage, verified_payload
 
@@ -45,7 +45,7 @@ class PeerReader:
                 if len(data) > len(into) - done:
                     raise CorruptError("they are longer than what was asked for")
                 # Unlike an assignment, this lets other threads run.
-                memory.move(memory.address(into) + done, memory.address(data), len(data))
+                memory.copy_bytes(into[done : done + len(data)], data)
                 done += len(data)
             return done
 
@@ -58,7 +58,7 @@ class PeerReader:
         """The server holds files by checkpoint, for as long as any of them is being read."""
 
 
-class PeerStore(Sourcing):
+class PeerStore(SourceProvider):
     """A `Readable` whose files another process serves. Any thread may use it."""
 
     threads, request = READ_THREADS, LARGEST_READ
@@ -80,5 +80,6 @@ class PeerStore(Sourcing):
     def get(self, name: str, limit: int) -> bytes:
         return bytes(self._client.call("get", (self._folder, name, limit), limit, payload))
 
-    def source(self, described: Manifest) -> Pull:
-        return (LossyPull if self._client.address.codec else Pull)(self, described, self._client, self._folder)
+    def source(self, described: Manifest) -> PeerSource:
+        source = LossyPeerSource if self._client.address.codec else PeerSource
+        return source(self, described, self._client, self._folder)

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from tensorkeep.devices.arena import Slot
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
@@ -86,8 +86,8 @@ class OpenCheckpoint:
         return bytes(reader.read(0, reader.size, scratch.view))
 
     @cached_property
-    def _source(self) -> Native:
-        return Native(self, self._manifest)
+    def _source(self) -> NativeSource:
+        return NativeSource(self, self._manifest)
 
     def fill(self, reads: Sequence[Read]) -> None:
         with self._planning:

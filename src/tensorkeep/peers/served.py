@@ -67,9 +67,11 @@ class RootServer:
         found = history.scan(store)
         return plain(([], [*(record.folder for record in found.records), *found.damaged]))
 
-    def _tensors(self, folder: str | None, attempt: str, codec: str, wishes: list[lossy.Wish]) -> Iterator[bytes]:
+    def _tensors(
+        self, folder: str | None, attempt: str, codec: str, requests: list[lossy.BoxRequest]
+    ) -> Iterator[bytes]:
         with self._leases.hold(folder_of(self._root, folder), attempt) as opened:
-            yield from lossy.answer(opened.fill, codec, wishes)
+            yield from lossy.answer(opened.fill, codec, requests)
 
 
 def _files(store: Readable) -> list[str]:

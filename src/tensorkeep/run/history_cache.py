@@ -56,12 +56,8 @@ class HistoryCache:
         return max(self.found.next_step, self._after_permanent)
 
     def has(self, name: str) -> bool:
-        found = self.found
-        return name in self.permanent or name in (
-            *found.damaged,
-            *found.uncommitted,
-            *(r.folder for r in found.records),
-        )
+        found, committed = self.found, (record.folder for record in self.found.records)
+        return name in self.permanent or name in (*found.damaged, *found.uncommitted, *committed)
 
     def forget(self, names: Iterable[str | None]) -> None:
         """These folders are about to change, and are read again at the next listing."""

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import NoReturn, TypeVar
 
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
@@ -13,7 +13,7 @@ from tensorkeep.format.tree import Read, Stored
 from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
 from tensorkeep.runtime import log
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage import audit
+from tensorkeep.storage import verified
 from tensorkeep.storage.store import Listing, Readable, Reader
 
 Argument = TypeVar("Argument")
@@ -71,8 +71,8 @@ class CheckpointCopies:
         return self._holder(name).get(name, limit)
 
 
-class ReplicatedSource(Native):
-    """When it meets damage, it looks for a sound copy of each file that it needs, and reads again."""
+class ReplicatedSource(NativeSource):
+    """When it meets damage, it looks for a sound copy of each file that it needs, and reads again. For one thread."""
 
     def __init__(self, copies: CheckpointCopies, described: Manifest) -> None:
         super().__init__(copies, described)
@@ -123,4 +123,4 @@ class ReplicatedSource(Native):
 
 def _is_intact(name: str, found: index.Index, number: int, store: Readable) -> bool:
     with closing(store.open(name)) as reader:
-        return audit.is_intact(reader, found.pieces(number), store.threads)
+        return verified.is_intact(reader, found.pieces(number), store.threads)

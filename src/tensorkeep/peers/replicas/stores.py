@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
-from tensorkeep.engine.read.source import Sourcing
+from tensorkeep.engine.read.source import SourceProvider
 from tensorkeep.errors import CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
@@ -13,7 +13,7 @@ from tensorkeep.peers.replicas.copies import CheckpointCopies, ReplicatedSource
 from tensorkeep.storage.store import Listing, Readable, Reader, Writable, Writer
 
 
-class NodeStore(Sourcing):
+class NodeStore(SourceProvider):
     """A rank's view, a `Writable` for any thread. It writes its own files to its node, and reads any node's.
 
     Only the leader has the `cluster`, and so only its listings and manifests are those of all nodes.
