@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from tensorkeep import devices
 from tensorkeep.devices import memory
 from tensorkeep.devices.arena import BLOCK
 from tensorkeep.foreign.regions import Cursor, Region
@@ -70,14 +71,14 @@ class View:
                 yield from self.cut(box).tiles(into.narrow(dim, box.offset[dim], box.size[dim]))
 
     def read(self, into: torch.Tensor, cursor: Cursor) -> None:
-        data = self.region.read(self.start, self.span, cursor)
+        data, target = self.region.read(self.start, self.span, cursor), memory.bytes_of(into)
         is_plain = self.strides == contiguous_strides(self.shape) and not self.is_conj and not self.is_neg
-        if is_plain and into.dtype == self.dtype and memory.is_flat(into):
-            memory.move(into.data_ptr(), memory.address(data), len(data))
+        if is_plain and into.dtype == self.dtype and target is not None:
+            memory.copy_bytes(target, data)
             return
         found = memory.as_tensor(data, self.dtype).as_strided(self.shape, self.strides)
         found = found.conj() if self.is_conj else found
-        memory.copy(into, found.neg() if self.is_neg else found)
+        devices.of(into.device).copy_in(into, found.neg() if self.is_neg else found)
 
 
 # Each box of a tensor, and the call that finds its bytes, which may take a read.
