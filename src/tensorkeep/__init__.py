@@ -19,14 +19,13 @@ from tensorkeep.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensorkeep.api.checkpoint import Checkpoint
+    from tensorkeep.api.checkpoint import Checkpoint, Restored
     from tensorkeep.api.checkpointer import Checkpointer
     from tensorkeep.api.converting import export
     from tensorkeep.api.functions import load, restore, save
     from tensorkeep.api.listing import checkpoints, open
     from tensorkeep.data import resumable
     from tensorkeep.run.keep import Best, Last, MultipleOf
-    from tensorkeep.session.reading import Restored
     from tensorkeep.state.wrappers import PerRank
 
 __all__ = [
@@ -58,11 +57,10 @@ __all__ = [
 # Imported at first use: most need torch, which takes seconds, and the command line must not wait for it.
 _HOMES = {
     "api.functions": ("load", "restore", "save"),
-    "api.checkpoint": ("Checkpoint",),
+    "api.checkpoint": ("Checkpoint", "Restored"),
     "api.checkpointer": ("Checkpointer",),
     "api.converting": ("export",),
     "api.listing": ("checkpoints", "open"),
-    "session.reading": ("Restored",),
     "run.keep": ("Best", "Last", "MultipleOf"),
     "data": ("resumable",),
     "state.wrappers": ("PerRank",),

@@ -12,14 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils._pytree import tree_leaves
 
+from tensorkeep.compat.pytree import tree_leaves
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format import manifest
-from tensorkeep.integrations._saving import Saves
+from tensorkeep.format.manifest import Label
+from tensorkeep.ranks.group import Ranks
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Keep, policies, positive
 from tensorkeep.runtime import log
+from tensorkeep.runtime.forks import PerProcess
+from tensorkeep.session.destinations import Folder, RootForOneSave
+from tensorkeep.session.session import Session
 from tensorkeep.storage import Location, Place
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import Store
@@ -28,12 +33,23 @@ __all__ = ["BatchTensorDescriptor", "ExpertBackend", "load_weights", "store_expe
 
 _LINK = "checkpoint_last"
 # Threads of one process take turns, where another process would be refused as a second writer.
-_storing: dict[int, threading.Lock] = {}
+_storing = PerProcess(threading.Lock)
 
 
 @dataclass(frozen=True, init=False)
 class BatchTensorDescriptor:
-    """One sample: its size without the batch dimension, and its dtype."""
+    """Describes one sample of a batch.
+
+    Args:
+        *size: Its size without the batch dimension, as numbers or as one sequence.
+        dtype: Its dtype. By default torch's default.
+
+    Raises:
+        ValueError: The size is not whole numbers, or the dtype is not torch's.
+
+    Example:
+        >>> BatchTensorDescriptor(3, 32, 32, dtype=torch.float16)
+    """
 
     size: tuple[int, ...]
     dtype: torch.dtype
@@ -59,7 +75,23 @@ def _schema(schema: Schema, name: str) -> tuple[BatchTensorDescriptor, ...]:
 
 
 class ExpertBackend:
-    """A module with its optimizer. Calls from several threads take turns."""
+    """A module with its optimizer, which trains on the batches that it is sent. Calls from several threads take turns.
+
+    Args:
+        name: The expert's name, for messages.
+        expert: The module.
+        opt: Its optimizer.
+        args_schema: A `BatchTensorDescriptor` for each input.
+        outputs_schema: One for each output. By default a batch of zeros is run to find them.
+        max_batch_size: The most samples in one call.
+        scheduler: A learning-rate scheduler, which steps after the optimizer and is stored with it.
+
+    Raises:
+        ValueError: A schema or `max_batch_size` is not understood.
+
+    Example:
+        >>> backend = ExpertBackend("ffn.0", ffn, optim, args_schema=BatchTensorDescriptor(512), max_batch_size=64)
+    """
 
     def __init__(
         self,
@@ -98,13 +130,33 @@ class ExpertBackend:
         return tuple(leaf for leaf in tree_leaves(outputs) if leaf is not None)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The expert's outputs, without gradients."""
+        """Run the expert, without gradients.
+
+        Args:
+            *inputs: One batch for each item of `args_schema`.
+
+        Raises:
+            ValueError: The inputs do not fit the schema, or the batch is too large.
+
+        Example:
+            >>> (output,) = backend.forward(batch)
+        """
         self._check(inputs, self.args_schema)
         with self._turn, torch.no_grad():
             return self._run(inputs)
 
     def backward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Takes the inputs, then the outputs' gradients. Steps the optimizer, and returns the inputs' gradients."""
+        """Train on one batch, and return the gradients of its inputs.
+
+        Args:
+            *tensors: The inputs, and then the gradients of the outputs.
+
+        Raises:
+            ValueError: The tensors do not fit the schemas, or the batch is too large.
+
+        Example:
+            >>> (input_grad,) = backend.backward(batch, output_grad)
+        """
         self._check(tensors, self.args_schema + self.outputs_schema)
         count = len(self.args_schema)
         # `enable_grad` alone does not lift inference mode, and tensors that were made in it take no gradient.
@@ -184,25 +236,54 @@ def _link_newest(root: Store) -> None:
             log.logger.warning("Could not point %s at the newest checkpoint: %s", root.path / _LINK, error)
 
 
+def _session() -> Session:
+    return Session(SaveOptions("none"), partial(Ranks, "self"))
+
+
 def store_experts(experts: Mapping[str, ExpertBackend], directory: Location, keep: Keep = None) -> None:
-    """Add one checkpoint of each expert under `directory/<name>`, and return when all are durable."""
-    roots, rules, saves = _roots(experts, directory), policies(keep), Saves(overlap="none", group="self")
-    with _storing.setdefault(os.getpid(), threading.Lock()):
+    """Add one checkpoint of each expert, and return when all are durable. The experts may go on training meanwhile.
+
+    Args:
+        experts: The experts by name.
+        directory: The folder or URL in which each name has a root.
+        keep: Which of each expert's checkpoints stay, as for `tk.Checkpointer`.
+
+    Raises:
+        ValueError: A name cannot be that of a folder.
+        StorageError: The store refused or failed.
+
+    Example:
+        >>> store_experts({"ffn.0": backend}, "experts", keep=3)
+    """
+    roots, rules, session = _roots(experts, directory), policies(keep), _session()
+    with _storing.get():
         for _, backend, root in roots:
             _drop_copied_link(root)
             # The expert waits for the snapshot, not for the disk.
             with backend._turn:
-                link = partial(_link_newest, root)
-                saves.to_root(backend._state(), root.location, keep=rules, blocking=False, then=link)
-            saves.wait()
+                destination = RootForOneSave(Place(root.location), rules, partial(_link_newest, root))
+                session.save(backend._state(), destination, Label)
+            session.wait()
 
 
 def load_weights(experts: Mapping[str, ExpertBackend], directory: Location) -> None:
-    """Restore each expert's newest good checkpoint. One that has none is left as it is, with a warning."""
+    """Restore each expert's newest good checkpoint. One that has none is left as it is, with a warning.
+
+    Args:
+        experts: The experts by name.
+        directory: What `store_experts` was given.
+
+    Raises:
+        MismatchError: A checkpoint does not fit its expert.
+        CorruptError: All of an expert's checkpoints are damaged.
+
+    Example:
+        >>> load_weights({"ffn.0": backend}, "experts")
+    """
     for name, backend, root in _roots(experts, directory):
         with backend._turn:
             state = backend._state()
-            if Saves(group="self").restore(state, root.location):
+            if _session().restore(state, partial(Folder, Place(root.location))):
                 backend.update_count = state["update_count"]
             else:
                 log.warn(f"{root.location} has no checkpoint, so the expert {name!r} is left as it is.")

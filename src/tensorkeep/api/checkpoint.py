@@ -1,86 +1,71 @@
-"""A committed checkpoint, as users hold it."""
+"""A committed checkpoint, and the outcome of a restore, as users hold them."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
-from tensorkeep.foreign import locate
-from tensorkeep.foreign.locate import Found
 from tensorkeep.format import paths
-from tensorkeep.format.manifest import Manifest
-from tensorkeep.run.choose import Chooser
-from tensorkeep.run.history import Record
-from tensorkeep.run.keep import Best
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.session.reader import CheckpointReader
 
 if TYPE_CHECKING:
-    from tensorkeep.engine.read.source import Source
-
-
-class _NoSuchPath(NotFoundError, KeyError):
-    """Callers catch a `KeyError` from a lookup."""
+    from tensorkeep.session.reading import Outcome
 
 
 class Checkpoint:
-    """`path`, `step`, `tag` and `metrics` cost nothing. Values are read when they are looked up."""
+    """One committed checkpoint, from `tk.open`, `tk.checkpoints`, a save or a restore.
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
-        self._store, self._manifest = store, manifest
-        self.path: str = store.location
-        self.step: int | None = manifest.step
-        self.tag: str | None = manifest.tag
-        self.metrics: dict[str, float] = manifest.numbers()
-        self._attempt = manifest.attempt
-        # The other tool that wrote these values, if one did.
-        self._origin = manifest.origin
+    Values are read when they are looked up, and nothing else is. It can be passed wherever a path can. Use it from
+    one thread at a time.
 
-    # The engine is imported late throughout, so that listing checkpoints does not import torch.
+    Attributes:
+        path: Its folder or URL, as text.
+        step: The step that it was saved with, or `None`.
+        tag: The tag that it was saved with, or `None`.
+        metrics: The metrics that it was saved with.
 
-    def _open(self) -> "Source":
-        from tensorkeep.engine.read.native import Native
-        from tensorkeep.engine.read.source import Sourcing
+    Example:
+        >>> checkpoint = tk.open("runs/gpt2")
+        >>> checkpoint.step, checkpoint["model/head.bias"].shape
+    """
 
-        if isinstance(self._store, Sourcing):
-            return self._store.source(self._manifest)
-        return Native(self._store, self._manifest)
+    def __init__(self, reader: CheckpointReader) -> None:
+        self._reader = reader
+        self.path: str = reader.path
+        self.step: int | None = reader.manifest.step
+        self.tag: str | None = reader.manifest.tag
+        self.metrics: dict[str, float] = reader.manifest.numbers()
 
-    @cached_property
-    def _source(self) -> "Source":
-        return self._open()
-
-    @cached_property
-    def _tree(self) -> dict[Any, Any]:
-        return self._source.tree()
+    # TEMPORARY
+    _store = property(lambda self: self._reader.store)
+    _manifest = property(lambda self: self._reader.manifest)
+    _open = property(lambda self: self._reader.open)
 
     def keys(self) -> list[str]:
-        """The path of every tensor and plain value."""
+        """The path of every tensor and plain value, such as `"model/head.bias"`.
+
+        Raises:
+            CorruptError: The checkpoint's index is missing or damaged.
+        """
+        # Late, since it needs torch.
         from tensorkeep.format import tree
 
-        return [paths.join(keys) for keys, _ in tree.leaves(self._tree) if keys]
-
-    def _find(self, path: str) -> list[Any]:
-        from tensorkeep.format import tree
-
-        if not isinstance(path, str):
-            raise TypeError(f'A path is text such as "model/fc.weight", not {path!r}')
-        return tree.find(self._tree, paths.split(path))
+        return [paths.join(keys) for keys, _ in tree.leaves(self._reader.tree) if keys]
 
     def __getitem__(self, path: str) -> Any:
-        """The value at `path`, on the CPU. Nothing else is read."""
-        from tensorkeep.engine.read import restore
-        from tensorkeep.state.allocate import CPU
+        """Read the value at `path`, with all that is below it, to the CPU.
 
-        found = self._find(path)
-        if not found:
-            raise _NoSuchPath(f"{self.path} has nothing at {path}. keys() lists what it has.")
-        if len(found) > 1:
-            raise MismatchError(f"{path} fits several keys of {self.path}, such as 1 and '1'. Look up their parent.")
-        return restore.load(self._source, found[0], CPU)
+        Args:
+            path: Keys joined with `/`, such as `"model"` or `"model/head.bias"`.
+
+        Raises:
+            NotFoundError: Nothing is stored there. It is also a `KeyError`.
+            MismatchError: The path fits several keys, such as `1` and `"1"`.
+            CorruptError: The stored bytes are damaged.
+        """
+        return self._reader.load(path)
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and bool(self._find(path))
+        return isinstance(path, str) and bool(self._reader.find(path))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -89,7 +74,10 @@ class Checkpoint:
         return self.path
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Checkpoint) and (self.path, self._attempt) == (other.path, other._attempt)
+        return isinstance(other, Checkpoint) and self._identity() == Checkpoint._identity(other)
+
+    def _identity(self) -> tuple[str, str]:
+        return self.path, self._reader.manifest.attempt
 
     def __hash__(self) -> int:
         return hash(self.path)
@@ -98,40 +86,37 @@ class Checkpoint:
         return f"Checkpoint(path={self.path!r}, step={self.step}, tag={self.tag!r}, metrics={self.metrics})"
 
 
-class ForeignCheckpoint(Checkpoint):
-    """Another tool's. Its step is known once it has been opened."""
+@dataclass(frozen=True)
+class Restored:
+    """What a restore did. It is falsy, with step 0, only when there was no checkpoint.
 
-    def __init__(self, found: Found, store: Store, place: Place) -> None:
-        self._store, self._found = found.folder(store, place), found
-        self.path = self._store.child(found.file).location if found.file else self._store.location
-        self.step, self.tag, self.metrics = None, None, {}
-        self._attempt, self._origin = "", "another tool"
+    Attributes:
+        step: The step to go on from.
+        checkpoint: The checkpoint that was restored.
+        missing: The paths that the state has and the checkpoint lacks.
+        unexpected: The paths that are stored in an entry of the state, which does not have them.
+        skipped: The paths that `only` or `skip` left out, or that are stored beside the state's entries.
+        inexact: The paths that were restored, but from which the run cannot continue bit for bit.
 
-    def _open(self) -> "Source":
-        from tensorkeep.foreign.source import Foreign
+    Example:
+        >>> restored = ckpt.restore(strict=False)
+        >>> print(restored.step, restored.missing)
+    """
 
-        source = Foreign(self._store, self._found.file, self.path)
-        if (wanted := self._found.step) not in (None, source.step):
-            has = "It records none" if source.step is None else f"It has step {source.step}"
-            raise NotFoundError(f"{self.path} is no checkpoint of step {wanted}. {has}.")
-        self.step, self._origin = source.step, source.tool
-        return source
+    step: int = 0
+    checkpoint: Checkpoint | None = None
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    inexact: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.checkpoint is not None
 
 
-def choose(place: Place, chooser: Chooser) -> tuple[Record | None, Found | None]:
-    """One of ours; or another tool's, where there are none of ours."""
-    which = chooser.which
-    if isinstance(which, str | Best):
-        if locate.is_local_file(place.store):
-            raise NotFoundError(f"{place.store.location} is one file, with no tags or metrics. Leave out `which`.")
-        return chooser.choose(), None
-    if locate.is_local_file(place.store):
-        return None, locate.find(place, which)
-    try:
-        record = chooser.choose()
-    except (NotFoundError, CorruptError):
-        # Another tool's folder may have a manifest.json of its own.
-        if chooser.history.records or chooser.history.damaged or not (found := locate.find(place, which)):
-            raise
-        return None, found
-    return record, None if record else locate.find(place, None)
+def as_restored(outcome: "Outcome | None") -> Restored:
+    if outcome is None:
+        return Restored()
+    checkpoint, report = Checkpoint(outcome.reader), outcome.report
+    lists = report.missing, report.unexpected, report.skipped, list(report.inexact)
+    return Restored(checkpoint.step or 0, checkpoint, *lists)

@@ -7,34 +7,69 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
-from tensorkeep.api.checkpoint import Checkpoint
+from tensorkeep.api.checkpoint import Checkpoint, Restored, as_restored
 from tensorkeep.api.listing import StorageOptions
-from tensorkeep.engine.read.restore import RestoreOptions
-from tensorkeep.engine.write.save import Options, Pending, Saver
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, Preempted
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Group, Ranks
 from tensorkeep.run.choose import Which
-from tensorkeep.run.keep import Keep, policies
+from tensorkeep.run.keep import Keep, policies, positive
 from tensorkeep.run.label import as_step, label
 from tensorkeep.runtime import interrupts, log
-from tensorkeep.session import reading, schedule
-from tensorkeep.session.home import Home
+from tensorkeep.runtime.futures import Pending
+from tensorkeep.session import schedule
+from tensorkeep.session.destinations import Destination, MirroredRoot, ReplicatedRoot, Root
 from tensorkeep.session.pacing import Pacer
-from tensorkeep.session.reading import Restored
 from tensorkeep.session.schedule import Every
+from tensorkeep.session.session import Session
+from tensorkeep.session.tracker import Tracker
 from tensorkeep.state import survey
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.state.steps import Steps
-from tensorkeep.storage import Location, Place
+from tensorkeep.storage import Location, Place, is_same
+from tensorkeep.storage.store import Store
 
 
 class Checkpointer:
-    """Saves `state` under `root` and restores it from there. `state` is held by reference.
+    """Saves a training run's state as it goes, prunes old checkpoints, and restores the state in the next run.
 
-    With a process group, every rank makes one and makes the same calls on it.
+    With a process group, every rank makes one and makes the same calls on it. Call it from one thread at a time.
+    Saves finish on threads of their own.
+
+    Args:
+        root: The folder or URL that holds the run's checkpoints.
+        state: A dict, nested at will, of modules, optimizers, objects with `state_dict` and `load_state_dict`, tensors
+            and plain values. It is held by reference: a restore fills its objects in place and updates its dicts.
+        keep: Which checkpoints stay: a number, `tk.Last`, `tk.Best`, `tk.MultipleOf`, or a list of them. By default
+            all. The newest, the newest without NaN, and tagged ones always stay.
+        every: When `maybe_save` saves: a number of steps, a duration such as `"10min"` or a `timedelta`, or `"auto"`
+            for under 1% of the time. It also makes SIGTERM and SIGUSR1 lead to a last save.
+        overlap: What is copied after `save` has returned: `"none"`, `"optimizer"` for the optimizers' state, or
+            `"all"` for their parameters too. You promise to change those only through `step()`.
+        rng: Save and restore the global generators of Python, NumPy and torch.
+        start_over: Allow a first save, with no `restore` before it, into a root that has checkpoints.
+        staging_limit: The most bytes of host memory for a snapshot. Past it, training waits for the store.
+        compress: Compress the tensors, without loss.
+        reuse: Share the files of unchanged tensors with the checkpoint before.
+        codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`.
+        group: The process group that takes part, or `"self"` for this process alone. By default all ranks.
+        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        mirror: A second root, which is filled in the background and read when it has the newest checkpoint.
+        replicas: If `root` is on each node's own disk: how many other nodes keep a copy of each file.
+        storage_options: Settings of the object store or peer, if `root` or `mirror` is a URL.
+
+    Raises:
+        TypeError: `state` is no dict, or `root` is no path.
+        ValueError: An option is not understood.
+
+    Example:
+        >>> with tk.Checkpointer("runs/gpt2", {"model": model, "optim": optim}, every="10min", keep=3) as ckpt:
+        ...     for step in range(ckpt.restore().step + 1, 10_001):
+        ...         train_step()
+        ...         ckpt.maybe_save(step)
     """
 
     def __init__(
@@ -59,30 +94,44 @@ class Checkpointer:
     ) -> None:
         survey.check_state(state)
         cadence = None if every is None else schedule.cadence(every)
-        self._state, self._rng = state, rng
-        place, self._ranks = Place(root, storage_options), Ranks(group, timeout)
-        options = Options(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
-        saver = self._saver = Saver(self._ranks, options, Checkpoint)
-        self._home = Home(
-            place,
-            self._ranks,
-            rules=policies(keep),
-            start_over=start_over,
-            reuse=reuse,
-            mirror=None if mirror is None else Place(mirror, storage_options),
-            replicas=replicas,
-            is_saving=lambda: saver.is_busy,
+        place, ranks, tracker = Place(root, storage_options), Ranks(group, timeout), Tracker(is_loose=False)
+        options = SaveOptions(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
+        rules, second = policies(keep), None if mirror is None else Place(mirror, storage_options)
+        if second and is_same(place.store, second.store):
+            raise ValueError(f"The mirror {second.store.location} is the root itself. Pass another folder or URL.")
+
+        def make_root(place: Place, store: Store) -> Destination:
+            if second:
+                return MirroredRoot(place, store, rules, start_over, second, reuse, ranks)
+            return Root(place, store, rules, start_over)
+
+        self._destination = (
+            make_root(place, place.store)
+            if replicas == 0
+            else ReplicatedRoot(place, make_root, positive(replicas, "replicas"), reuse, ranks, lambda: tracker.is_busy)
         )
+        self._state, self._ranks = state, ranks
+        session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._is_closed = self._is_warm = self._has_warned = False
         me = weakref.proxy(self)
         self._steps = Steps(lambda: me._warm())
         self._steps.watch(survey.optimizers(state))
-        self._pacer = Pacer(cadence, self._ranks, lambda: (saver.cost, saver.is_busy)) if cadence else None
+        self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:
             weakref.finalize(self, self._pacer.signals.close).atexit = False
 
     def register(self, **entries: Any) -> None:
-        """Add entries to the state."""
+        """Add entries to the state.
+
+        Args:
+            **entries: Objects to save and restore, by name.
+
+        Raises:
+            ValueError: Another object has one of the names.
+
+        Example:
+            >>> ckpt.register(ema=ema)
+        """
         if taken := [name for name, entry in entries.items() if self._state.get(name, entry) is not entry]:
             raise ValueError(f"The state has {log.some(taken)} already. To replace an entry, assign to the dict.")
         self._state.update(entries)
@@ -92,20 +141,57 @@ class Checkpointer:
     def save(
         self, step: int | None = None, *, tag: str | None = None, metrics: Mapping[str, Any] | None = None
     ) -> Pending[Checkpoint]:
-        """Take a snapshot and return. The future, which can also be awaited, is done when it is durable."""
+        """Take a snapshot and return. The checkpoint is written in the background, after the one before.
+
+        Args:
+            step: The checkpoint's number. By default the one after the highest in the root. Saving a step again
+                replaces it atomically.
+            tag: A name to restore it by. A tagged checkpoint is never pruned.
+            metrics: Numbers, or tensors of one element, by name. `tk.Best` goes by them.
+
+        Returns:
+            A `concurrent.futures.Future` of the `Checkpoint`, which can also be awaited. When it is done, the
+            checkpoint is durable and the root is pruned.
+
+        Raises:
+            UnsupportedError: A value cannot be stored.
+            StorageError: The root has another writer, or the save before this one has failed.
+            RankError: Another rank failed, disagreed or did not answer.
+            CheckpointError: The root has an earlier run's checkpoints, and `restore` has not been called.
+
+        Example:
+            >>> ckpt.save(step, metrics={"loss": loss})
+        """
         self._check_open()
 
         def describe() -> Label:
             self._warn_of_gradients()
             return label(step, tag, metrics)
 
-        future = self._saver.save(self._state, self._home.place, self._home.writer, describe)
+        future = self._session.save(self._state, self._destination, describe, result=Checkpoint)
         if self._pacer:
             self._pacer.restart(None)
         return future
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> Pending[Checkpoint] | None:
-        """Save if `every` says so. After a preemption signal: save, wait, and raise `Preempted`."""
+        """Save if `every` says so. After a preemption signal: save, wait, and end the run.
+
+        Call it after each optimizer step. A call that does not save costs microseconds.
+
+        Args:
+            step: The number of steps that are done.
+            metrics: As for `save`. They are looked at only if this call saves.
+
+        Returns:
+            The future of `save`, or `None` if no save was due.
+
+        Raises:
+            Preempted: SIGTERM or SIGUSR1 has come, and this step is durable. It is a `SystemExit` with code 143.
+            CheckpointError: As for `save`.
+
+        Example:
+            >>> ckpt.maybe_save(step)
+        """
         self._check_open()
         if self._pacer is None:
             log.warn("maybe_save() never saves without every=. Pass that to the Checkpointer, or call save().")
@@ -115,7 +201,7 @@ class Checkpointer:
         if verdict.is_preempted:
             self.save(step, metrics=metrics)
             self.wait()
-            self._home.finish_mirror(together=True, quietly=True)
+            self._destination.flush(together=True, quietly=True)
             self._pacer.signals.pass_on()
             raise Preempted(step)
         return self.save(step, metrics=metrics) if verdict.is_due else None
@@ -131,25 +217,59 @@ class Checkpointer:
         rename: Rename = None,
         map_location: MapLocation = None,
     ) -> Restored:
-        """Restore the newest good checkpoint, or the one with a step, a tag or the `Best` metric."""
+        """Restore the newest good checkpoint into the state. One that is damaged or has NaN is passed over.
+
+        Args:
+            which: A step, a tag or a `tk.Best`, to restore that checkpoint and no other.
+            strict: With `False`, missing and unexpected paths are listed in the result instead of being an error.
+            only: Restore only the paths that these patterns cover, such as `"model/encoder.*"`.
+            skip: Leave the paths that these patterns cover as they are.
+            rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
+            map_location: The device of the tensors that have no live one to go into.
+
+        Returns:
+            What was restored. It is falsy, with step 0, if the root has no checkpoint.
+
+        Raises:
+            NotFoundError: No checkpoint fits `which`.
+            MismatchError: The checkpoint does not fit the state. Nothing has been changed.
+            CorruptError: Every checkpoint that could be taken is damaged. The live state may be partly overwritten.
+            StorageError: The store cannot be read.
+            RankError: Another rank failed or did not answer.
+
+        Example:
+            >>> step = ckpt.restore().step
+        """
         self._check_open()
-        with self._ranks.exchange("restore") as exchange:
-            self._saver.wait()
-            wishes = RestoreOptions(strict, only, skip, rename, map_location, self._rng)
-            home = self._home
-            restored, history = reading.restore(self._state, home.place, which, wishes, exchange, home.shelves)
-            home.replenish(history, exchange)
-        home.writer.go_on_from(history)
+        options = {"strict": strict, "only": only, "skip": skip, "rename": rename, "map_location": map_location}
+        restored = as_restored(self._session.restore(self._state, lambda: self._destination, which, **options))
         if self._pacer:
             self._pacer.restart(restored.step)
         return restored
 
     def wait(self) -> None:
-        """Finish the save in flight, and raise if it failed."""
-        self._saver.wait()
+        """Finish the save in flight.
+
+        Raises:
+            CheckpointError: That save has failed, and its error has not been raised before.
+
+        Example:
+            >>> ckpt.save(step)
+            >>> ckpt.wait()
+        """
+        self._session.wait()
 
     def close(self) -> None:
-        """Like `wait`, and wait for the mirror. Then give back the lock, the staging memory and the signal handlers."""
+        """Like `wait`, and wait for the mirror. Then give back the lock, the staging memory and the signal handlers.
+
+        Leaving a `with` block calls this.
+
+        Raises:
+            CheckpointError: The last save has failed, or the mirror could not take it.
+
+        Example:
+            >>> ckpt.close()
+        """
         self._close(None)
 
     @interrupts.held()
@@ -158,21 +278,21 @@ class Checkpointer:
         together = sys.exception() is None
         try:
             try:
-                self._saver.wait()
+                self._session.wait()
             except Exception:
-                self._home.finish_mirror(together=False, quietly=True)
+                self._destination.flush(together=False, quietly=True)
                 raise
             if not isinstance(error, Preempted):
-                self._home.finish_mirror(together=together, quietly=error is not None)
+                self._destination.flush(together=together, quietly=error is not None)
         finally:
             # After Ctrl-C the save may go on, and it still needs the lock.
-            if not self._saver.is_busy:
+            if not self._session.tracker.is_busy:
                 self._release()
 
     def _release(self) -> None:
         self._is_closed = True
-        self._home.release()
-        self._saver.arena.release()
+        self._destination.close()
+        self._session.release()
         self._steps.close()
         if self._pacer:
             self._pacer.close()
@@ -194,7 +314,7 @@ class Checkpointer:
         """Once training is under way the optimizer has its state, and the size of a save is known."""
         if not self._is_warm:
             self._is_warm = True
-            self._saver.arena.warm(*survey.footprint(self._state, self._ranks.size))
+            self._session.warm(*survey.footprint(self._state, self._ranks.size))
 
     def _warn_of_gradients(self) -> None:
         self._steps.watch(survey.optimizers(self._state))

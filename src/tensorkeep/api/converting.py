@@ -1,26 +1,27 @@
 """To and from other tools' formats."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
-import msgspec
 import torch
 
-from tensorkeep.api import functions, listing
-from tensorkeep.api.checkpoint import Checkpoint, ForeignCheckpoint
 from tensorkeep.api.listing import StorageOptions
-from tensorkeep.engine.write.save import Options, Saver
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import StorageError, UnsupportedError
 from tensorkeep.foreign import on_demand
 from tensorkeep.foreign.export.targets import Export, Progress, Target
 from tensorkeep.format import manifest
-from tensorkeep.format.manifest import Label, Manifest
+from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.run.writer import FolderWriter
+from tensorkeep.runtime.futures import Pending
+from tensorkeep.session import reading
+from tensorkeep.session.destinations import Folder
+from tensorkeep.session.reader import CheckpointReader, ForeignReader, open_newest
+from tensorkeep.session.session import Session
 from tensorkeep.state.selection import Patterns
 from tensorkeep.storage import Location, Place
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Store
 
 
 def export(
@@ -36,9 +37,30 @@ def export(
     force: bool = False,
     storage_options: StorageOptions = None,
 ) -> Path:
-    """Write the checkpoint at `source` to the local `path` as "safetensors", "hf", "torch" or "dcp".
+    """Write a checkpoint in another tool's format. It appears whole or not at all. No process group is needed.
 
-    It appears there whole or not at all, and replaces nothing without `force`. Needs no process group.
+    Args:
+        source: One checkpoint, or a root for its newest good one. It may be another tool's.
+        path: The local file to write, or for `"hf"` and `"dcp"` the folder.
+        to: `"safetensors"`, `"hf"`, `"torch"` or `"dcp"`.
+        only: Write only the paths that these patterns cover.
+        skip: Leave out the paths that these patterns cover.
+        dtype: Cast floating-point tensors, but not an optimizer's, such as to `torch.bfloat16`.
+        max_shard_size: For `"hf"`: the most bytes in one file, such as `"5GB"`.
+        config: For `"hf"`: the `config.json` to put beside the weights.
+        force: Replace what is at `path`.
+        storage_options: Settings of the object store or peer, if `source` is a URL.
+
+    Returns:
+        The absolute path of what was written.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `source`.
+        UnsupportedError: The format cannot hold a value, or `path` is not local.
+        StorageError: Something is at `path` and `force` is not set, or the disk refused.
+
+    Example:
+        >>> tk.export("runs/gpt2", "model.safetensors", to="safetensors", only="model")
     """
     job = Export(to, only, skip, dtype, max_shard_size, config, force)
     return run_export(job, source, path, storage_options, lambda _: nullcontext(lambda _: None))
@@ -48,29 +70,20 @@ def run_export(job: Export, source: Location, path: Location, options: StorageOp
     place, target = Place(source, options), Place(path, options).store
     if not isinstance(target, LocalStore):
         raise UnsupportedError(f"An export is written to a local path, not to {target.location}. Upload it afterwards.")
-    functions.read_alone(place, "export", lambda checkpoint: job.run(checkpoint._open(), target.path, progress))
+    reading.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress))
     return target.path
 
 
-class _ImportWriter(FolderWriter):
-    """Notes in the manifest where the values came from, so that they are restored as that tool's would be."""
-
-    def __init__(self, store: Store, origin: str | None) -> None:
-        super().__init__(store)
-        self._origin = origin
-
-    def begin(self, label: Label) -> tuple[None, Manifest]:
-        folder, draft = super().begin(label)
-        return folder, msgspec.structs.replace(draft, origin=self._origin)
-
-
-def import_checkpoint(source: Location, path: Location, force: bool, progress: Progress) -> Checkpoint:
-    place, foreign = Place(path), listing.open(source)
-    if not isinstance(foreign, ForeignCheckpoint):
+def import_checkpoint(source: Location, path: Location, force: bool, progress: Progress) -> CheckpointReader:
+    place, foreign = Place(path), open_newest(Place(source))
+    if not isinstance(foreign, ForeignReader):
         raise ValueError(f"{foreign.path} is a tensorkeep checkpoint already. `tensorkeep copy` copies it.")
     if not force and manifest.NAME in place.store.list().files:
         raise StorageError(f"{place.store.location} has a checkpoint. Pass --force to replace it.")
-    saver = Saver(Ranks("self", 1), Options(reuse=False).streaming(), Checkpoint)
-    with progress(sum(stored.size for stored in on_demand.handles(foreign._tree))) as advance:
-        state, writer = on_demand.state(foreign._source, advance), _ImportWriter(place.store, foreign._origin)
-        return saver.save(state, place, writer, lambda: Label(foreign.step)).result()
+    session = Session(SaveOptions(reuse=False), partial(Ranks, "self"))
+    with progress(sum(stored.size for stored in on_demand.handles(foreign.tree))) as advance:
+        state, folder = on_demand.state(foreign.source, advance), Folder(place, origin=foreign.manifest.origin)
+        saved: Pending[CheckpointReader] = session.save(
+            state, folder, partial(Label, foreign.manifest.step), blocking=True
+        )
+    return saved.result()

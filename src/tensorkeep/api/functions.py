@@ -1,54 +1,70 @@
 """One checkpoint at a time: `save`, `restore` and `load`."""
 
-import os
-from collections.abc import Callable, Mapping
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, overload
 
-from tensorkeep.api.checkpoint import Checkpoint
-from tensorkeep.api.listing import StorageOptions, nothing_at
+from tensorkeep.api.checkpoint import Checkpoint, Restored, as_restored
+from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.read import restore as restoring
 from tensorkeep.engine.read.restore import RestoreOptions
-from tensorkeep.engine.write.save import Options, Pending, Saver
-from tensorkeep.format.manifest import Label
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.ranks.group import Group, Ranks
-from tensorkeep.run.choose import Chooser, Which
+from tensorkeep.run.choose import Which
 from tensorkeep.run.label import label
-from tensorkeep.run.writer import FolderWriter
 from tensorkeep.runtime import interrupts
+from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
-from tensorkeep.session.reading import Restored, Value
+from tensorkeep.session.destinations import Folder
+from tensorkeep.session.reader import CheckpointReader, nothing_at
+from tensorkeep.session.session import Session
+from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.storage import Location, Place
 
-# By process: the saves that are running with no Checkpointer to wait for them.
-_in_flight: dict[int, set[Future[Checkpoint]]] = {}
-# By process: the last `save`, whose failure the next one raises if nobody has looked at it.
-_last: dict[int, Pending[Checkpoint]] = {}
-
-
-def wait_for_background_saves() -> None:
-    if running := list(_in_flight.get(os.getpid(), ())):
-        interrupts.wait(lambda seconds: not futures.wait(running, seconds).not_done)
-
-
-@interrupts.held()
-def note_background_save(future: Future[Checkpoint]) -> None:
-    running = _in_flight.setdefault(os.getpid(), set())
-    running.add(future)
-    future.add_done_callback(running.discard)
+# Shared by all calls of `save`, so that the next one raises a failure that nobody has looked at.
+_tracker = Tracker(is_loose=True)
 
 
 @overload
-def save(state: dict[Any, Any], path: Location, *, blocking: Literal[True] = True, **options: Any) -> Checkpoint: ...
+def save(
+    state: dict[Any, Any],
+    path: Location,
+    *,
+    blocking: Literal[True] = True,
+    step: int | None = None,
+    metrics: dict[str, Any] | None = None,
+    overlap: Overlap = "optimizer",
+    staging_limit: int | None = None,
+    compress: bool = False,
+    reuse: bool = True,
+    codecs: Mapping[str, str] | None = None,
+    group: Group = None,
+    timeout: float | timedelta = 600,
+    storage_options: StorageOptions = None,
+) -> Checkpoint: ...
 @overload
-def save(state: dict[Any, Any], path: Location, *, blocking: Literal[False], **options: Any) -> Pending[Checkpoint]: ...
-def save(  # type: ignore[misc]
+def save(
+    state: dict[Any, Any],
+    path: Location,
+    *,
+    blocking: Literal[False],
+    step: int | None = None,
+    metrics: dict[str, Any] | None = None,
+    overlap: Overlap = "optimizer",
+    staging_limit: int | None = None,
+    compress: bool = False,
+    reuse: bool = True,
+    codecs: Mapping[str, str] | None = None,
+    group: Group = None,
+    timeout: float | timedelta = 600,
+    storage_options: StorageOptions = None,
+) -> Pending[Checkpoint]: ...
+def save(
     state: dict[Any, Any],
     path: Location,
     *,
@@ -64,38 +80,51 @@ def save(  # type: ignore[misc]
     timeout: float | timedelta = 600,
     storage_options: StorageOptions = None,
 ) -> Checkpoint | Pending[Checkpoint]:
-    """Save `state` as one checkpoint at `path`, replacing one that is there atomically.
+    """Save one checkpoint, in place of one that is there, atomically. The global generators are not saved.
 
-    With `blocking=False` it returns a future once the snapshot is taken.
+    Args:
+        state: A dict, nested at will, of modules, optimizers, objects with `state_dict`, tensors and plain values.
+        path: The checkpoint's folder or URL. A file, a root, or another folder with content is refused.
+        blocking: With `False`, return a future as soon as the snapshot is taken. If that save fails and nobody has
+            asked the future, the next `tk.save` raises its error.
+        step: The step to record.
+        metrics: Numbers to record, by name.
+        overlap: What is copied after a call with `blocking=False` has returned: `"none"`, `"optimizer"` or `"all"`.
+        staging_limit: The most bytes of host memory for the snapshot.
+        compress: Compress the tensors, without loss.
+        reuse: Share the files of unchanged tensors with the checkpoint that is replaced.
+        codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`.
+        group: The process group that saves, or `"self"` for this process alone. By default all ranks call this.
+        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        storage_options: Settings of the object store, if `path` is a URL.
+
+    Returns:
+        The durable `Checkpoint`, or with `blocking=False` a `concurrent.futures.Future` of it.
+
+    Raises:
+        UnsupportedError: A value cannot be stored.
+        StorageError: The store refused or failed.
+        RankError: Another rank failed, disagreed or did not answer.
+
+    Example:
+        >>> tk.save({"model": model, "optim": optim, "epoch": 3}, "final")
     """
     ranks = Ranks(group, timeout)
     try:
-        place = Place(path, storage_options)
-        options = Options(overlap=overlap, staging_limit=staging_limit, compress=compress, reuse=reuse, codecs=codecs)
+        folder = Folder(Place(path, storage_options))
+        options = SaveOptions(overlap, staging_limit=staging_limit, compress=compress, reuse=reuse, codecs=codecs)
     except Exception as error:
         # The other ranks must not wait for this one.
         ranks.exchange("save").leave(error)
         raise
-    if blocking:
-        options = options.streaming()
-    wait_for_background_saves()
-
-    def describe() -> Label:
-        if (last := _last.pop(os.getpid(), None)) and not last.was_seen:
-            last.result()
-        return label(step, None, metrics)
-
-    saver = Saver(ranks, options, Checkpoint)
+    wait_for_loose_saves()
+    session = Session(options, lambda: ranks, tracker=_tracker)
     with interrupts.held():
-        future = saver.save(state, place, FolderWriter(place.store), describe)
-        if not blocking:
-            _last[os.getpid()] = future
-        future.add_done_callback(lambda _: saver.arena.release())
-        note_background_save(future)
+        future = session.save(state, folder, partial(label, step, None, metrics), blocking=blocking, result=Checkpoint)
+        future.add_done_callback(lambda _: session.release())
     return future.result() if blocking else future
 
 
-@interrupts.held()
 def restore(
     state: dict[Any, Any],
     path: Location,
@@ -110,14 +139,45 @@ def restore(
     timeout: float | timedelta = 600,
     storage_options: StorageOptions = None,
 ) -> Restored:
-    """Restore the checkpoint at `path`, or the newest good one of the root there, into `state`."""
-    wait_for_background_saves()
-    with Ranks(group, timeout).exchange("restore") as exchange:
-        place, wishes = Place(path, storage_options), RestoreOptions(strict, only, skip, rename, map_location)
-        restored, _ = reading.restore(state, place, which, wishes, exchange)
-    if not restored:
-        raise nothing_at(place)
-    return restored
+    """Restore a checkpoint into live objects. Tensors are filled in place, and the dicts of `state` are updated.
+
+    Args:
+        state: A dict like the one that was saved, or a part of it.
+        path: One checkpoint, or a root. It may be another tool's.
+        which: In a root: a step, a tag or a `tk.Best`. By default the newest good checkpoint.
+        strict: With `False`, missing and unexpected paths are listed in the result instead of being an error.
+        only: Restore only the paths that these patterns cover, such as `"model/encoder.*"`.
+        skip: Leave the paths that these patterns cover as they are.
+        rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
+        map_location: The device of the tensors that have no live one to go into.
+        group: The process group that restores, or `"self"` for this process alone. By default all ranks call this.
+        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        storage_options: Settings of the object store or peer, if `path` is a URL.
+
+    Raises:
+        NotFoundError: There is no such checkpoint.
+        MismatchError: The checkpoint does not fit the state. Nothing has been changed.
+        CorruptError: Every checkpoint that could be taken is damaged. The live state may be partly overwritten.
+        StorageError: The store cannot be read.
+        RankError: Another rank failed or did not answer.
+
+    Example:
+        >>> tk.restore({"model": model}, "runs/gpt2", which=tk.Best("loss", "min"))
+    """
+    wait_for_loose_saves()
+    outcome = Session(SaveOptions(), partial(Ranks, group, timeout)).restore(
+        state,
+        lambda: Folder(Place(path, storage_options)),
+        which,
+        strict=strict,
+        only=only,
+        skip=skip,
+        rename=rename,
+        map_location=map_location,
+    )
+    if outcome is None:
+        raise nothing_at(Place(path, storage_options))
+    return as_restored(outcome)
 
 
 def load(
@@ -128,23 +188,33 @@ def load(
     map_location: MapLocation = "cpu",
     storage_options: StorageOptions = None,
 ) -> dict[Any, Any]:
-    """The nested values of a checkpoint, whole and unsharded. Needs no model and no process group."""
-    place, wishes = Place(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)
+    """Read the nested values of a checkpoint, whole and unsharded. It needs no model and no process group.
 
-    def read(checkpoint: Checkpoint) -> dict[Any, Any]:
-        source, selection = checkpoint._open(), wishes.selection()
+    A module or an optimizer comes back as its `state_dict()`.
+
+    Args:
+        path: One checkpoint, or a root for its newest good one. It may be another tool's.
+        only: Read only the paths that these patterns cover.
+        skip: Leave out the paths that these patterns cover.
+        map_location: The device of the tensors.
+        storage_options: Settings of the object store or peer, if `path` is a URL.
+
+    Raises:
+        NotFoundError: There is no checkpoint at `path`.
+        MismatchError: A pattern matches nothing.
+        CorruptError: Every checkpoint that could be taken is damaged.
+        StorageError: The store cannot be read.
+
+    Example:
+        >>> weights = tk.load("final", only="model")["model"]
+    """
+    place, options = Place(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)
+
+    def read(reader: CheckpointReader) -> dict[Any, Any]:
+        source, selection = reader.open(), options.selection()
         stored, _ = selection.apply(source.tree())
-        selection.check_used(checkpoint.path, " tk.open(path).keys() lists its paths.")
+        selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
         return loaded
 
-    return read_alone(place, "load", read)
-
-
-@interrupts.held()
-def read_alone(place: Place, purpose: str, read: Callable[[Checkpoint], Value]) -> Value:
-    wait_for_background_saves()
-    found = reading.first_good(place, Chooser(place.store, None), Ranks("self", 1).exchange(purpose), read)
-    if found is None:
-        raise nothing_at(place)
-    return found[1]
+    return reading.read_alone(place, "load", read)

@@ -24,11 +24,12 @@ def import_(
     from tensorkeep.api import converting
 
     made = converting.import_checkpoint(source, destination, force, partial(output.progress, "Importing"))
+    about = made.manifest
     if json:
-        output.as_json({"path": made.path, "from": made._origin, "step": made.step, "size": made._manifest.size})
+        output.as_json({"path": made.path, "from": about.origin, "step": about.step, "size": about.size})
     else:
-        step = "" if made.step is None else f", step {made.step}"
-        output.say(f"Imported {made.path}: {log.size_text(made._manifest.size)} from {made._origin}{step}.")
+        step = "" if about.step is None else f", step {about.step}"
+        output.say(f"Imported {made.path}: {log.size_text(about.size)} from {about.origin}{step}.")
 
 
 def export(

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.api import listing
 from tensorkeep.cli import output
+from tensorkeep.session.reader import open_newest
+from tensorkeep.storage import Place
 
 
 def diff(
@@ -15,11 +16,11 @@ def diff(
     json: output.JsonOption = False,
 ) -> None:
     """Say which tensors and values differ, and by how much. Exits with 1 if any do."""
-    first, second = listing.open(old), listing.open(new)
+    first, second = open_newest(Place(old)), open_newest(Place(new))
 
     from tensorkeep.cli.compare import Comparison
 
-    comparison = Comparison(first._source, second._source, only or None)
+    comparison = Comparison(first.source, second.source, only or None)
     with output.progress("Comparing", comparison.size) as advance:
         changes = list(comparison.changes(advance))
     same = len(comparison.places) - len(changes)

@@ -1,26 +1,27 @@
 """`tensorkeep show`."""
 
-from tensorkeep.api import listing
 from tensorkeep.cli import output
 from tensorkeep.format import paths
 from tensorkeep.runtime import log
+from tensorkeep.session.reader import open_newest
+from tensorkeep.storage import Place
 
 
 def show(path: output.PathArgument, only: output.OnlyOption = None, json: output.JsonOption = False) -> None:
     """Show what a checkpoint holds, with shapes, dtypes and sizes. No tensor is read."""
-    checkpoint = listing.open(path)
+    checkpoint = open_newest(Place(path))
 
     from tensorkeep.cli import leaves
     from tensorkeep.state.selection import Selection
 
     selection = Selection(only or None)
-    stored, _ = selection.apply(checkpoint._tree)
+    stored, _ = selection.apply(checkpoint.tree)
     selection.check_used(checkpoint.path)
     about = {
         "path": checkpoint.path,
-        "step": checkpoint.step,
-        "tag": checkpoint.tag,
-        "metrics": checkpoint.metrics,
+        "step": checkpoint.manifest.step,
+        "tag": checkpoint.manifest.tag,
+        "metrics": checkpoint.manifest.numbers(),
     }
     if json:
         found = [{"path": paths.join(keys), **leaves.describe(leaf)} for keys, leaf in leaves.selected(stored).items()]

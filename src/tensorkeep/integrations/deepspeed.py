@@ -5,12 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkeep.api.checkpoint import Checkpoint
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, require_extra
-from tensorkeep.integrations._saving import Saves
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run import folder, history
+from tensorkeep.run.label import label
 from tensorkeep.runtime import log
+from tensorkeep.session.destinations import Folder, RootForOneSave
+from tensorkeep.session.reader import CheckpointReader
+from tensorkeep.session.session import Session
 from tensorkeep.state.deepspeed import Engine, is_engine
 from tensorkeep.storage import Location, Place
 from tensorkeep.storage.store import Store
@@ -19,25 +22,40 @@ __all__ = ["load_checkpoint", "save_checkpoint"]
 
 _MODEL = "model"
 _CLIENT = "client_state"
-_TIMEOUT = 600
 
-_saves = Saves(timeout=_TIMEOUT)
+_session = Session(SaveOptions())
 
 
 def save_checkpoint(
     engine: Any, save_dir: Location, tag: object = None, client_state: dict[Any, Any] | None = None
 ) -> bool:
-    """Save under `tag`, by default `global_step<N>`, in place of a checkpoint with that tag. Call it on all ranks.
+    """Save a DeepSpeed engine, in place of a checkpoint with the same tag. Call it on all ranks.
 
-    Returns `True` once the checkpoint is durable.
+    Args:
+        engine: The engine from `deepspeed.initialize()`.
+        save_dir: The root, a folder or URL.
+        tag: The checkpoint's name. By default `global_step<N>`.
+        client_state: Values of your own, which `load_checkpoint` returns.
+
+    Returns:
+        `True`, once the checkpoint is durable.
+
+    Raises:
+        TypeError: The first argument is no engine, or a value cannot be stored.
+        StorageError: The store refused or failed.
+        RankError: Another rank failed or did not answer.
+
+    Example:
+        >>> save_checkpoint(engine, "runs/zero", client_state={"epoch": epoch})
     """
-    with Ranks(None, _TIMEOUT).exchange("save") as exchange:
+    with Ranks().exchange("save") as exchange:
         _check(engine, save_dir)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
-        root = Place(save_dir, None).store
-        step = exchange.ask(None, lambda _: _step(root, engine.global_steps, name))
+        place = Place(save_dir)
+        step = exchange.ask(None, lambda _: _step(place.store, engine.global_steps, name))
     state = {_MODEL: engine, _CLIENT: dict(client_state or {})}
-    _saves.to_root(state, save_dir, step=step, tag=name, then=partial(_delete_replaced, root, name))
+    root = RootForOneSave(place, then=partial(_delete_replaced, place.store, name))
+    _session.save(state, root, partial(label, step, name, None), blocking=True)
     return True
 
 
@@ -50,12 +68,30 @@ def load_checkpoint(
     load_lr_scheduler_states: bool = True,
     load_module_only: bool = False,
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    """Restore the checkpoint with `tag`, or the newest good one. Call it on all ranks.
+    """Restore a DeepSpeed engine from our checkpoint or from DeepSpeed's own. Call it on all ranks.
 
-    Returns its path and its client state; `(None, None)` if no tag is given and there is no checkpoint.
+    Args:
+        engine: The engine from `deepspeed.initialize()`.
+        load_dir: The root, a folder or URL.
+        tag: The checkpoint's name. By default the newest good one.
+        load_module_strict: Whether missing and unexpected names are an error.
+        load_optimizer_states: Whether to restore the optimizer.
+        load_lr_scheduler_states: Whether to restore the scheduler.
+        load_module_only: Restore the weights and nothing else.
+
+    Returns:
+        The checkpoint's path and its client state, or `(None, None)` if no tag is given and there is no checkpoint.
+
+    Raises:
+        NotFoundError: No checkpoint has the tag.
+        MismatchError: The checkpoint does not fit the engine.
+        CorruptError: Every checkpoint that could be taken is damaged.
+
+    Example:
+        >>> path, client_state = load_checkpoint(engine, "runs/zero")
     """
     name = None if tag is None else str(tag)
-    with Ranks(None, _TIMEOUT).exchange("restore") as exchange:
+    with Ranks().exchange("restore") as exchange:
         _check(engine, load_dir)
         theirs = exchange.ask(None, lambda _: _deepspeeds_own(Place(load_dir, None).store, name))
     if theirs:
@@ -73,23 +109,25 @@ def load_checkpoint(
     }
     skip = [path for path, is_unwanted in unwanted.items() if is_unwanted]
     try:
-        restored = _saves.restore({_MODEL: engine}, load_dir, name, strict=load_module_strict, skip=skip)
+        restored = _session.restore(
+            {_MODEL: engine}, lambda: Folder(Place(load_dir)), name, strict=load_module_strict, skip=skip
+        )
     except MismatchError as error:
         raise MismatchError(
             f"{error}\nHere strict is load_module_strict; skip and rename are for tk.restore()."
         ) from None
-    if restored.checkpoint is None:
+    if restored is None:
         log.warn(f"There is no checkpoint at {load_dir}, so nothing was loaded.")
         return None, None
-    return restored.checkpoint.path, _client_state(engine, restored.checkpoint) if _CLIENT in restored.skipped else {}
+    return restored.reader.path, _client_state(engine, restored.reader) if _CLIENT in restored.report.skipped else {}
 
 
-def _client_state(engine: Any, checkpoint: Checkpoint) -> Any:
+def _client_state(engine: Any, reader: CheckpointReader) -> Any:
     """DeepSpeed gives each rank its own at stage 3, and rank 0's at the others."""
     if not engine.zero_optimization_partition_weights():
-        return checkpoint[_CLIENT]
+        return reader.load(_CLIENT)
     state = {_CLIENT: None}
-    _saves.restore(state, checkpoint.path)
+    _session.restore(state, lambda: Folder(Place(reader.path)))
     return state[_CLIENT]
 
 

@@ -43,7 +43,7 @@ _inherited: list[object] = []
 class Ranks:
     """With no `group`, these are the ranks of whichever default process group there is, or was last."""
 
-    def __init__(self, group: Group, timeout: float | timedelta) -> None:
+    def __init__(self, group: Group = None, timeout: float | timedelta = 600) -> None:
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds or a timedelta, not {timeout!r}")

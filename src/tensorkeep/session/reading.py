@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tensorkeep.api.checkpoint import Checkpoint, ForeignCheckpoint, choose
 from tensorkeep.engine.read.restore import Restore, RestoreOptions
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.foreign.locate import Found
 from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.choose import Chooser, Shelf, Which, warn_of, warn_of_none
 from tensorkeep.run.history import History, Record
-from tensorkeep.runtime import log
+from tensorkeep.runtime import interrupts, log
+from tensorkeep.session.reader import CheckpointReader, ForeignReader, choose, nothing_at
+from tensorkeep.session.tracker import wait_for_loose_saves
+from tensorkeep.state.fit import Report
 from tensorkeep.state.survey import check_state
 from tensorkeep.storage import Place
 
@@ -21,28 +23,14 @@ Value = TypeVar("Value")
 _Choice = tuple[int | None, str, Record | None, Found | None, list[str]]
 
 
-@dataclass(frozen=True)
-class Restored:
-    """What a restore did. Falsy, with step 0, only when there was no checkpoint."""
-
-    step: int = 0
-    checkpoint: Checkpoint | None = None
-    # Wanted, not stored.
-    missing: list[str] = field(default_factory=list)
-    # Stored in an entry of the state, not wanted.
-    unexpected: list[str] = field(default_factory=list)
-    # Left out by `only` or `skip`, or stored beside the state's entries.
-    skipped: list[str] = field(default_factory=list)
-    # Restored, but the run cannot continue bit for bit.
-    inexact: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return self.checkpoint is not None
+class Outcome(NamedTuple):
+    reader: CheckpointReader
+    report: Report
 
 
 def first_good(
-    place: Place, chooser: Chooser, exchange: Exchange, read: Callable[[Checkpoint], Value]
-) -> tuple[Checkpoint, Value] | None:
+    place: Place, chooser: Chooser, exchange: Exchange, read: Callable[[CheckpointReader], Value]
+) -> tuple[CheckpointReader, Value] | None:
     """The leader chooses for all. `read` raises `CorruptError` on all ranks or on none."""
 
     def decide(_: object) -> _Choice:
@@ -54,7 +42,7 @@ def first_good(
     while True:
         shelf, address, record, found, passed_over = exchange.ask(None, decide, (None, _Choice))
         if found:
-            foreign = ForeignCheckpoint(found, place.of_leader(address), place)
+            foreign = ForeignReader(found, place.of_leader(address), place)
             return foreign, read(foreign)
         if record is None:
             warn_of_none(place.store.location, passed_over)
@@ -62,30 +50,30 @@ def first_good(
         store = (
             record.store(place.of_leader(address)) if shelf is None else chooser.shelves[shelf].open(address, record)
         )
-        checkpoint = Checkpoint(store, record.manifest)
+        reader = CheckpointReader(store, record.manifest)
         try:
-            value = read(checkpoint)
+            value = read(reader)
         except CorruptError as error:
             chooser.reject(record, str(error))
             continue
-        warn_of(record, checkpoint.path, passed_over)
-        return checkpoint, value
+        warn_of(record, reader.path, passed_over)
+        return reader, value
 
 
 def restore(
     state: dict[Any, Any],
     place: Place,
     which: Which,
-    wishes: RestoreOptions,
+    options: RestoreOptions,
     exchange: Exchange,
     shelves: Sequence[Shelf] = (),
-) -> tuple[Restored, History]:
+) -> tuple[Outcome | None, History]:
     """Also returns what the leader has seen of the root."""
     check_state(state)
     started = time.perf_counter()
-    chooser, job = Chooser(place.store, which, shelves), Restore(state, wishes, exchange)
+    chooser, job = Chooser(place.store, which, shelves), Restore(state, options, exchange)
     try:
-        found = first_good(place, chooser, exchange, lambda chosen: job.run(chosen._open, chosen._origin is not None))
+        found = first_good(place, chooser, exchange, lambda chosen: job.run(chosen.open, bool(chosen.manifest.origin)))
     except (CorruptError, StorageError) as error:
         if not job.has_written:
             raise
@@ -94,15 +82,24 @@ def restore(
             "build it anew."
         ) from None
     if found is None:
-        return Restored(), chooser.history
-    checkpoint, report = found
+        return None, chooser.history
+    reader, report = found
     seconds = time.perf_counter() - started
-    log.logger.info("Restored %s: %s, blocked %.2f s", checkpoint.path, log.size_text(job.size), seconds)
+    log.logger.info("Restored %s: %s, blocked %.2f s", reader.path, log.size_text(job.size), seconds)
     if report.inexact:
         reasons: dict[str, list[str]] = {}
         for path, why in report.inexact.items():
             reasons.setdefault(why, []).append(path)
         lines = "; ".join(f"{log.some(paths, 3)}: {why.rstrip('.')}" for why, paths in reasons.items())
-        log.warn(f"The run cannot continue bit for bit from {checkpoint.path}. {lines}.")
-    lists = report.missing, report.unexpected, report.skipped, list(report.inexact)
-    return Restored(checkpoint.step or 0, checkpoint, *lists), chooser.history
+        log.warn(f"The run cannot continue bit for bit from {reader.path}. {lines}.")
+    return Outcome(reader, report), chooser.history
+
+
+@interrupts.held()
+def read_alone(place: Place, purpose: str, read: Callable[[CheckpointReader], Value]) -> Value:
+    """What `read` makes of the newest good checkpoint at `place`, in this process alone."""
+    wait_for_loose_saves()
+    found = first_good(place, Chooser(place.store, None), Ranks("self").exchange(purpose), read)
+    if found is None:
+        raise nothing_at(place)
+    return found[1]

@@ -60,8 +60,8 @@ class Pool:
 class Agreement:
     """One rank's side of the planning, over the saves of a run."""
 
-    def __init__(self, members: Sequence[int]) -> None:
-        self._pool, self._planner = Pool(), Planner(members)
+    def __init__(self) -> None:
+        self._pool, self._planner = Pool(), Planner(())
         self._catalog: Catalog | None = None
         self._version = 0
 

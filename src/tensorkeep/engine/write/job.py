@@ -1,5 +1,6 @@
 """One save on one rank, once it is staged: its files and index, the commit, and the tidying after it."""
 
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ from tensorkeep.format.manifest import Label, Manifest, Seal
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import log
 from tensorkeep.state import fence
+from tensorkeep.storage import Place
 from tensorkeep.storage.store import Store
 
 # A checkpoint's folder below the place, if it is not the place itself, and its attempt.
@@ -71,18 +73,23 @@ class Staged:
     draft: Manifest
     # Still without files and shards.
     index: Index
-    filing: LayoutCache
+    layouts: LayoutCache
     transfer: Transfer
     # The optimizers whose next `step()` must wait for the transfer.
     fenced: list[Optimizer]
+    # The places that all ranks are known to see. The commit adds this one.
+    shared: set[str]
 
 
 class Job:
-    """One save on one rank, from the call to the commit. `end` undoes as much as has been begun."""
+    """One save on one rank, from the call to the commit. `end` undoes as much as has been begun.
 
-    def __init__(self, exchange: Exchange, target: Target, shared: set[str]) -> None:
-        """`shared` has the places that all ranks are known to see, and gains this one."""
-        self.exchange, self._shared = exchange, shared
+    The training thread has it until the snapshot is taken, and the save's own thread from then on.
+    """
+
+    def __init__(self, exchange: Exchange, place: Place, target: Target, started: float) -> None:
+        self.exchange, self.place, self.started = exchange, place, started
+        self.has_ended = threading.Event()
         self._target: Target | None = target
         self._has_begun = False
         self._staged: Staged | None = None
@@ -110,7 +117,7 @@ class Job:
         found = msgspec.structs.replace(staged.index, files=files, shards=shards)
         if exchange.rank == 0:
             found = msgspec.structs.replace(found, merged=merged)
-        data = index.encode(staged.filing.conclude(found, staged.store, attempt, exchange.rank))
+        data = index.encode(staged.layouts.conclude(found, staged.store, attempt, exchange.rank))
         name = manifest.index_name(attempt, exchange.rank)
         self._names.append(name)
         if exchange.rank == 0:
@@ -127,14 +134,20 @@ class Job:
 
     def _commit(self, staged: Staged, written: list[Written]) -> Manifest:
         assert self._target is not None
-        if self.exchange.size > 1 and staged.place not in self._shared:
+        if self.exchange.size > 1 and staged.place not in staged.shared:
             _check_shared(staged.store, staged.draft.attempt, self.exchange.members)
-            self._shared.add(staged.place)
+            staged.shared.add(staged.place)
         finished = complete(staged.draft, written)
         self._target.commit(finished)
         return finished
 
     def end(self, error: BaseException | None) -> None:
+        try:
+            self._end(error)
+        finally:
+            self.has_ended.set()
+
+    def _end(self, error: BaseException | None) -> None:
         # The target holds the lock, which a dropped Checkpointer must have let go by the time the save is done.
         target, self._target = self._target if self._has_begun else None, None
         if staged := self._staged:

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from tensorkeep.api import functions
 from tensorkeep.errors import RankError
 from tensorkeep.ranks.rendezvous import board
+from tensorkeep.session.tracker import wait_for_loose_saves
 
 _TIMEOUT = 600
 _PERIOD = 0.02
@@ -29,7 +29,7 @@ def announce() -> Callable[[], None]:
 
 
 def wait_for_saves() -> None:
-    functions.wait_for_background_saves()
+    wait_for_loose_saves()
     deadline = time.monotonic() + _TIMEOUT
     # The store ends with rank 0's process, and that has finished its saves by then.
     with suppress(dist.DistError):

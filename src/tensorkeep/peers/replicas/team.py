@@ -3,7 +3,6 @@
 import secrets
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -71,10 +70,6 @@ class Replicas:
         spread = Spread(own, others, self._ring)
         self._everywhere = Everywhere(spread, self._ring) if self._ring else None
         return place.through(spelling, spread)
-
-    def end_with(self, owner: object) -> None:
-        """For a `Checkpointer` that is dropped without being closed. `owner` must outlive a save in flight."""
-        weakref.finalize(owner, self.close)
 
     def stay_while(self, is_reading: Callable[[], bool]) -> None:
         """Keep the other nodes from closing while the leader reads from them in the background, for a mirror.

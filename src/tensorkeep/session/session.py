@@ -1,0 +1,150 @@
+"""The one way into the two pipelines, for a `Checkpointer`, the functions and the frameworks alike."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tensorkeep.engine.read.restore import RestoreOptions
+from tensorkeep.engine.write.job import Job
+from tensorkeep.engine.write.save import SaveOptions, Saver
+from tensorkeep.errors import CheckpointError
+from tensorkeep.format.manifest import Label
+from tensorkeep.ranks.group import Ranks
+from tensorkeep.run.choose import Which
+from tensorkeep.runtime import interrupts
+from tensorkeep.runtime.forks import PerProcess
+from tensorkeep.runtime.futures import Pending
+from tensorkeep.session import reading
+from tensorkeep.session.destinations import Destination
+from tensorkeep.session.reader import CheckpointReader
+from tensorkeep.session.reading import Outcome
+from tensorkeep.session.tracker import Tracker
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class _Resources:
+    """What a session keeps from save to save, in one process."""
+
+    calling: threading.Lock = field(default_factory=threading.Lock)
+    # Held, since rank 0's rendezvous store must outlast a save in flight.
+    ranks: Ranks | None = None
+    savers: list[Saver] = field(default_factory=list)
+
+
+class Session:
+    """Saves and restores one after another, in staging memory that stays warm until `close`.
+
+    Every rank makes the same calls, from one thread at a time. Each save ends on a thread of its own.
+    A copy, as in a spawned or forked process, has the settings alone.
+    """
+
+    def __init__(
+        self,
+        options: SaveOptions,
+        ranks: Callable[[], Ranks] = Ranks,
+        *,
+        snapshots: int = 1,
+        tracker: Tracker | None = None,
+    ) -> None:
+        """`ranks` is asked at each call, so a process group may be formed later. `snapshots` saves may overlap."""
+        self.tracker = tracker or Tracker(is_loose=True)
+        self._options, self._find_ranks, self._snapshots = options, ranks, snapshots
+        self._resources = PerProcess(_Resources)
+
+    @interrupts.held()
+    def save(
+        self,
+        state: Mapping[Any, Any],
+        destination: Destination,
+        describe: Callable[[], Label],
+        *,
+        blocking: bool = False,
+        path: str | None = None,
+        result: Callable[[CheckpointReader], Result] = lambda reader: reader,  # type: ignore[assignment,return-value]
+    ) -> Pending[Result]:
+        """Take a snapshot, and write it in the background. `describe` is called where its errors reach all ranks.
+
+        A `blocking` save streams through a little memory, and is durable on return. `path` is for `Tracker.wait`.
+        """
+        calling = self._resources.get().calling
+        if calling.locked():
+            raise CheckpointError(
+                "save() was called again before it had returned, from another thread or a signal handler. "
+                "Save from one place; with every=, maybe_save() handles signals."
+            )
+        with calling:
+            started = time.perf_counter()
+            job = Job(self._ranks().exchange("save"), destination.place, destination.writer, started)
+            try:
+                self.tracker.wait_for_room(self._snapshots)
+                self.tracker.raise_failure()
+                finish = self._saver(blocking).stage(job, state, describe())
+            except BaseException as error:
+                job.end(error)
+                raise
+            future = self.tracker.start_save(lambda: result(CheckpointReader(*finish())), job.end, path, not blocking)
+        if blocking:
+            future.result()
+        return future
+
+    @interrupts.held()
+    def restore(
+        self, state: dict[Any, Any], destination: Callable[[], Destination], which: Which = None, **options: Any
+    ) -> Outcome | None:
+        """`None` if there is no checkpoint. `destination` is called where its errors reach all ranks."""
+        with self._find_ranks().exchange("restore") as exchange:
+            self.tracker.wait()
+            self.tracker.raise_failure()
+            source, wanted = destination(), RestoreOptions(**{"rng": self._options.rng, **options})
+            outcome, history = reading.restore(state, source.place, which, wanted, exchange, source.fallbacks)
+            source.resume(history, exchange)
+        return outcome
+
+    def wait(self) -> None:
+        """Finish what is in flight, and raise a failure that has not been raised yet."""
+        self.tracker.wait()
+        self.tracker.raise_failure(even_if_seen=True)
+
+    def close(self) -> None:
+        """Like `wait`, then give back the memory. A later save takes it anew."""
+        try:
+            self.wait()
+        finally:
+            # After Ctrl-C a save may go on.
+            if not self.tracker.is_busy:
+                self.release()
+
+    def release(self) -> None:
+        resources = self._resources.get()
+        resources.ranks = None
+        with suppress(IndexError):
+            while True:
+                resources.savers.pop().arena.release()
+
+    def warm(self, size: int, pin: bool) -> None:
+        """Get staging memory ready for the first background save."""
+        self._ranks()
+        self._saver(blocking=False).arena.warm(size, pin)
+
+    @property
+    def cost(self) -> float | None:
+        """What the last save took from training, in seconds."""
+        return next((saver.cost for saver in self._resources.get().savers), None)
+
+    def _ranks(self) -> Ranks:
+        resources, found = self._resources.get(), self._find_ranks()
+        if resources.ranks is None or not found.is_like(resources.ranks):
+            self.release()
+            resources.ranks = found
+        return resources.ranks
+
+    def _saver(self, blocking: bool) -> Saver:
+        savers, options = self._resources.get().savers, self._options.streaming() if blocking else self._options
+        if not (idle := [saver for saver in savers if saver.options == options and not saver.is_busy]):
+            savers += (idle := [Saver(options)])
+        return idle[0]
