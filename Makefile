@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-gpu lint bench torture fuzz
+.PHONY: demo test test-rest test-all test-gpu lint bench torture fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/tensorkeep demo
 
-test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.test
+	$(PYTEST) --suite core
+
+test-rest: $(VENV)/.all
+	$(PYTEST) --suite rest
+
+test-all: test test-rest
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest tests/gpu
@@ -20,7 +26,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks $(ARGS)
 
 torture: $(VENV)/.dev
@@ -35,7 +41,14 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.core
+$(VENV)/.test: $(VENV)/.core
+	$(INSTALL) --editable ".[test]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.test
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.all: $(VENV)/.dev
 	.ci/install-deepspeed $(VENV)
 	touch $@

@@ -1,8 +1,56 @@
+"""The two suites. `core` needs only the `test` extra. `rest` has frameworks, servers and what takes long."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
 import pytest
 import torch
 
 # Tests run side by side, and in many ranks, on few cores.
 torch.set_num_threads(1)
+
+# Paths below this folder. A folder called `libraries` holds tests with other people's libraries.
+REST = [
+    "*libraries*",
+    "integrations*",
+    "compat/test_accelerate.py",
+    "compat/test_deepspeed.py",
+    "compat/test_lightning.py",
+    "docs/test_blocks.py",
+    "docs/test_install.py",
+    "foreign/test_ranks.py",
+    "foreign/test_samples.py",
+    "foreign/test_tools.py",
+    "peers/test_replicas.py",
+    "ranks/test_torchrun.py",
+    "*/test_*gpt2.py",
+    "test_benchmarks.py",
+    "test_torture*.py",
+]
+SERVERS = {"minio", "azurite"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite", choices=["core", "rest", "all"], default="all")
+
+
+def is_in_rest(path):
+    return any(fnmatch(path.as_posix(), f"{Path(__file__).parent.as_posix()}/{pattern}") for pattern in REST)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("suite") == "core" and is_in_rest(collection_path)) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def suite(item):
+        # A test that asks for a server only with some of its parameters has the mark instead.
+        needs_server = SERVERS & set(item.fixturenames) or item.get_closest_marker("server")
+        return "rest" if is_in_rest(item.path) or needs_server else "core"
+
+    wanted = {"all": ("core", "rest")}.get(config.getoption("suite"), (config.getoption("suite"),))
+    config.hook.pytest_deselected(items=[item for item in items if suite(item) not in wanted])
+    items[:] = [item for item in items if suite(item) in wanted]
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -24,10 +24,11 @@ from tensorkeep.run.keep import Keep, policies, positive
 from tensorkeep.runtime import log
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.session.destinations import Folder, RootForOneSave
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
-from tensorkeep.storage import Location, Place
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Location
+from tensorkeep.storage.store import Readable
 
 __all__ = ["BatchTensorDescriptor", "ExpertBackend", "load_weights", "store_experts"]
 
@@ -109,7 +110,7 @@ class ExpertBackend:
         self.args_schema = _schema(args_schema, "args_schema")
         self.outputs_schema = _schema(self._probe() if outputs_schema is None else outputs_schema, "outputs_schema")
         self.update_count = 0
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def _probe(self) -> list[BatchTensorDescriptor]:
         """The outputs for a batch of zeros, in evaluation mode so that no statistics move."""
@@ -142,7 +143,7 @@ class ExpertBackend:
             >>> (output,) = backend.forward(batch)
         """
         self._check(inputs, self.args_schema)
-        with self._turn, torch.no_grad():
+        with self._lock, torch.no_grad():
             return self._run(inputs)
 
     def backward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -160,7 +161,7 @@ class ExpertBackend:
         self._check(tensors, self.args_schema + self.outputs_schema)
         count = len(self.args_schema)
         # `enable_grad` alone does not lift inference mode, and tensors that were made in it take no gradient.
-        with self._turn, torch.inference_mode(False), torch.enable_grad():
+        with self._lock, torch.inference_mode(False), torch.enable_grad():
             inputs = [
                 t.detach().clone().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors[:count]
             ]
@@ -194,23 +195,27 @@ class ExpertBackend:
                 f"{self.max_batch_size}, not {log.some(sizes)}."
             )
 
-    def _state(self) -> dict[str, Any]:
-        state = {"model": self.expert, "optimizer": self.opt, "update_count": self.update_count}
-        return state if self.scheduler is None else state | {"scheduler": self.scheduler}
+
+@contextmanager
+def _locked(backend: ExpertBackend) -> Iterator[dict[str, Any]]:
+    """The expert's state, which no other thread trains meanwhile."""
+    with backend._lock:
+        state = {"model": backend.expert, "optimizer": backend.opt, "update_count": backend.update_count}
+        yield state if backend.scheduler is None else state | {"scheduler": backend.scheduler}
 
 
-def _roots(experts: Mapping[str, ExpertBackend], directory: Location) -> list[tuple[str, ExpertBackend, Store]]:
+def _roots(experts: Mapping[str, ExpertBackend], directory: Location) -> list[tuple[str, ExpertBackend, Readable]]:
     if not isinstance(experts, Mapping) or not all(isinstance(item, ExpertBackend) for item in experts.values()):
         raise TypeError("experts is a dict of ExpertBackend objects by name.")
     for name in experts:
         is_name = isinstance(name, str) and name not in ("", ".", "..") and not os.path.splitdrive(name)[0]
         if not is_name or {"/", "\\", "\0"} & set(name):
             raise ValueError(f"The expert name {name!r} cannot be the name of a folder in the directory.")
-    store = Place(directory).store
+    store = place_at(directory).store
     return [(name, backend, store.child(name)) for name, backend in experts.items()]
 
 
-def _drop_copied_link(root: Store) -> None:
+def _drop_copied_link(root: Readable) -> None:
     """`scp -r` and `copytree` turn the link into a copy of a checkpoint, which would go stale under that name."""
     if isinstance(root, LocalStore) and not os.path.islink(root.path / _LINK):
         with suppress(CheckpointError):
@@ -219,7 +224,7 @@ def _drop_copied_link(root: Store) -> None:
                 folder.delete(root.child(_LINK))
 
 
-def _link_newest(root: Store) -> None:
+def _link_newest(root: Readable) -> None:
     """For people and other tools. Loading goes by the manifests."""
     if isinstance(root, LocalStore):
         draft = root.path / f"{_LINK}.new"
@@ -260,9 +265,9 @@ def store_experts(experts: Mapping[str, ExpertBackend], directory: Location, kee
         for _, backend, root in roots:
             _drop_copied_link(root)
             # The expert waits for the snapshot, not for the disk.
-            with backend._turn:
-                destination = RootForOneSave(Place(root.location), rules, partial(_link_newest, root))
-                session.save(backend._state(), destination, Label)
+            with _locked(backend) as state:
+                destination = RootForOneSave(place_at(root.location), rules, partial(_link_newest, root))
+                session.save(state, destination, Label)
             session.wait()
 
 
@@ -281,9 +286,8 @@ def load_weights(experts: Mapping[str, ExpertBackend], directory: Location) -> N
         >>> load_weights({"ffn.0": backend}, "experts")
     """
     for name, backend, root in _roots(experts, directory):
-        with backend._turn:
-            state = backend._state()
-            if _session().restore(state, partial(Folder, Place(root.location))):
+        with _locked(backend) as state:
+            if _session().restore(state, partial(Folder, place_at(root.location))):
                 backend.update_count = state["update_count"]
             else:
                 log.warn(f"{root.location} has no checkpoint, so the expert {name!r} is left as it is.")

@@ -8,8 +8,12 @@ import torch
 from lightning import Fabric
 
 from tensorkeep.devices import arena
-from tensorkeep.integrations._saving import Saves
+from tensorkeep.engine.write.save import SaveOptions
+from tensorkeep.format.manifest import Label
 from tensorkeep.integrations.lightning import CheckpointIO
+from tensorkeep.session.destinations import Folder
+from tensorkeep.session.schemes import place_at
+from tensorkeep.session.session import Session
 from tests.children import in_child
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are the mappings listed")
@@ -27,8 +31,12 @@ def mappings(folder, save, close):
 
 
 def core(folder, blocking):
-    saves = Saves()
-    return mappings(folder, lambda *both: saves.to_folder(*both, blocking=blocking).result(), saves.close)
+    session = Session(SaveOptions())
+
+    def save(state, path):
+        session.save(state, Folder(place_at(path)), Label, blocking=blocking).result()
+
+    return mappings(folder, save, session.close)
 
 
 def lightning(folder, blocking):

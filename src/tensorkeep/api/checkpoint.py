@@ -74,10 +74,7 @@ class Checkpoint:
         return self.path
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Checkpoint) and self._identity() == Checkpoint._identity(other)
-
-    def _identity(self) -> tuple[str, str]:
-        return self.path, self._reader.manifest.attempt
+        return isinstance(other, Checkpoint) and self._reader.key == other._reader.key
 
     def __hash__(self) -> int:
         return hash(self.path)

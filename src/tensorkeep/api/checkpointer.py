@@ -22,6 +22,7 @@ from tensorkeep.session import schedule
 from tensorkeep.session.destinations import Destination, MirroredRoot, ReplicatedRoot, Root
 from tensorkeep.session.pacing import Pacer
 from tensorkeep.session.schedule import Every
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
 from tensorkeep.session.tracker import Tracker
 from tensorkeep.state import survey
@@ -29,8 +30,8 @@ from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.state.steps import Steps
-from tensorkeep.storage import Location, Place, is_same
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Location, Place, is_same
+from tensorkeep.storage.store import Readable
 
 
 class Checkpointer:
@@ -94,13 +95,13 @@ class Checkpointer:
     ) -> None:
         survey.check_state(state)
         cadence = None if every is None else schedule.cadence(every)
-        place, ranks, tracker = Place(root, storage_options), Ranks(group, timeout), Tracker(is_loose=False)
+        place, ranks, tracker = place_at(root, storage_options), Ranks(group, timeout), Tracker(is_loose=False)
         options = SaveOptions(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
-        rules, second = policies(keep), None if mirror is None else Place(mirror, storage_options)
+        rules, second = policies(keep), None if mirror is None else place_at(mirror, storage_options)
         if second and is_same(place.store, second.store):
             raise ValueError(f"The mirror {second.store.location} is the root itself. Pass another folder or URL.")
 
-        def make_root(place: Place, store: Store) -> Destination:
+        def make_root(place: Place, store: Readable) -> Destination:
             if second:
                 return MirroredRoot(place, store, rules, start_over, second, reuse, ranks)
             return Root(place, store, rules, start_over)
@@ -113,8 +114,8 @@ class Checkpointer:
         self._state, self._ranks = state, ranks
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._is_closed = self._is_warm = self._has_warned = False
-        me = weakref.proxy(self)
-        self._steps = Steps(lambda: me._warm())
+        warm = weakref.WeakMethod(self._warm)
+        self._steps = Steps(lambda: (warm() or bool)())
         self._steps.watch(survey.optimizers(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:

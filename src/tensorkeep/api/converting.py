@@ -18,10 +18,11 @@ from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, open_newest
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
 from tensorkeep.state.selection import Patterns
-from tensorkeep.storage import Location, Place
 from tensorkeep.storage.local import LocalStore
+from tensorkeep.storage.place import Location
 
 
 def export(
@@ -67,7 +68,7 @@ def export(
 
 
 def run_export(job: Export, source: Location, path: Location, options: StorageOptions, progress: Progress) -> Path:
-    place, target = Place(source, options), Place(path, options).store
+    place, target = place_at(source, options), place_at(path, options).store
     if not isinstance(target, LocalStore):
         raise UnsupportedError(f"An export is written to a local path, not to {target.location}. Upload it afterwards.")
     reading.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress))
@@ -75,7 +76,7 @@ def run_export(job: Export, source: Location, path: Location, options: StorageOp
 
 
 def import_checkpoint(source: Location, path: Location, force: bool, progress: Progress) -> CheckpointReader:
-    place, foreign = Place(path), open_newest(Place(source))
+    place, foreign = place_at(path), open_newest(place_at(source))
     if not isinstance(foreign, ForeignReader):
         raise ValueError(f"{foreign.path} is a tensorkeep checkpoint already. `tensorkeep copy` copies it.")
     if not force and manifest.NAME in place.store.list().files:

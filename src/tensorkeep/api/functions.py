@@ -18,13 +18,14 @@ from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, nothing_at
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
 from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
-from tensorkeep.storage import Location, Place
+from tensorkeep.storage.place import Location
 
 # Shared by all calls of `save`, so that the next one raises a failure that nobody has looked at.
 _tracker = Tracker(is_loose=True)
@@ -111,16 +112,20 @@ def save(
     """
     ranks = Ranks(group, timeout)
     try:
-        folder = Folder(Place(path, storage_options))
+        folder = Folder(place_at(path, storage_options))
         options = SaveOptions(overlap, staging_limit=staging_limit, compress=compress, reuse=reuse, codecs=codecs)
     except Exception as error:
         # The other ranks must not wait for this one.
         ranks.exchange("save").leave(error)
         raise
     wait_for_loose_saves()
-    session = Session(options, lambda: ranks, tracker=_tracker)
+    session, describe = Session(options, lambda: ranks, tracker=_tracker), partial(label, step, None, metrics)
     with interrupts.held():
-        future = session.save(state, folder, partial(label, step, None, metrics), blocking=blocking, result=Checkpoint)
+        try:
+            future = session.save(state, folder, describe, blocking=blocking, result=Checkpoint)
+        except BaseException:
+            session.release()
+            raise
         future.add_done_callback(lambda _: session.release())
     return future.result() if blocking else future
 
@@ -167,7 +172,7 @@ def restore(
     wait_for_loose_saves()
     outcome = Session(SaveOptions(), partial(Ranks, group, timeout)).restore(
         state,
-        lambda: Folder(Place(path, storage_options)),
+        lambda: Folder(place_at(path, storage_options)),
         which,
         strict=strict,
         only=only,
@@ -176,7 +181,7 @@ def restore(
         map_location=map_location,
     )
     if outcome is None:
-        raise nothing_at(Place(path, storage_options))
+        raise nothing_at(place_at(path, storage_options))
     return as_restored(outcome)
 
 
@@ -208,7 +213,7 @@ def load(
     Example:
         >>> weights = tk.load("final", only="model")["model"]
     """
-    place, options = Place(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)
+    place, options = place_at(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)
 
     def read(reader: CheckpointReader) -> dict[Any, Any]:
         source, selection = reader.open(), options.selection()

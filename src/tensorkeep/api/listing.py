@@ -7,7 +7,8 @@ from tensorkeep.api.checkpoint import Checkpoint
 from tensorkeep.run import history
 from tensorkeep.runtime import log
 from tensorkeep.session.reader import CheckpointReader, open_newest
-from tensorkeep.storage import Location, Place
+from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.place import Location
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -27,7 +28,7 @@ def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoin
     Example:
         >>> bias = tk.open("runs/gpt2")["model/head.bias"]
     """
-    return Checkpoint(open_newest(Place(path, storage_options)))
+    return Checkpoint(open_newest(place_at(path, storage_options)))
 
 
 def checkpoints(root: Location, *, storage_options: StorageOptions = None) -> list[Checkpoint]:
@@ -43,7 +44,7 @@ def checkpoints(root: Location, *, storage_options: StorageOptions = None) -> li
     Example:
         >>> [checkpoint.step for checkpoint in tk.checkpoints("runs/gpt2")]
     """
-    store = Place(root, storage_options).store
+    store = place_at(root, storage_options).store
     found = history.survey(store)
     for why in (found.damaged | found.orphans).values():
         log.warn(f"Not listed: {why}.")

@@ -13,8 +13,9 @@ from tensorkeep.run.choose import Chooser
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Record
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place, is_same
-from tensorkeep.storage.store import Store
+from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.place import is_same
+from tensorkeep.storage.store import Committable, committable
 
 
 def copy(
@@ -29,7 +30,7 @@ def copy(
 
     Exits with 1 if a checkpoint is damaged, once the others are copied.
     """
-    place, target = Place(source), Place(destination).store
+    place, target = place_at(source), place_at(destination).store
     if is_same(place.store, target):
         raise ValueError(f"SRC and DST are both {target.location}. Pass another DST.")
     found = roots.survey(place)
@@ -45,6 +46,7 @@ def copy(
     for name, why in found.damaged.items():
         report(place.store.child(name).location, history.step_of(name), "damaged", problem=why)
     with ExitStack() as stack:
+        target = committable(target)
         stack.callback(target.lock())
         there, homes = _homes(found.records, target, force)
         total = sum(record.manifest.size for record in found.records)
@@ -74,7 +76,7 @@ def copy(
     raise typer.Exit(1 if not arrived or any(line["problem"] for line in lines) else 0)
 
 
-def _homes(records: list[Record], target: Store, force: bool) -> tuple[list[Record], list[Store]]:
+def _homes(records: list[Record], target: Committable, force: bool) -> tuple[list[Record], list[Committable]]:
     """What `target` holds, and the folder for each copy. What would stop a copy is found before any is made."""
     files, folders = target.list()
     is_root = any(history.step_of(name) is not None for name in folders)

@@ -6,7 +6,7 @@ import typer
 
 from tensorkeep.cli import output
 from tensorkeep.session.reader import open_newest
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
 
 def diff(
@@ -16,7 +16,7 @@ def diff(
     json: output.JsonOption = False,
 ) -> None:
     """Say which tensors and values differ, and by how much. Exits with 1 if any do."""
-    first, second = open_newest(Place(old)), open_newest(Place(new))
+    first, second = open_newest(place_at(old)), open_newest(place_at(new))
 
     from tensorkeep.cli.compare import Comparison
 

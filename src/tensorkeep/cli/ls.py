@@ -7,12 +7,12 @@ import typer
 from tensorkeep.cli import output, roots
 from tensorkeep.run.history import Record
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
 
 def ls(root: output.RootArgument, json: output.JsonOption = False) -> None:
     """List a root's checkpoints, oldest first."""
-    place = Place(root)
+    place = place_at(root)
     found = roots.survey(place, may_be_empty=True)
     summaries = [roots.summary(record, place.store) for record in found.records]
     if json:

@@ -9,7 +9,8 @@ from tensorkeep.cli import output, roots
 from tensorkeep.run import folder, history
 from tensorkeep.run.keep import Best, Last, MultipleOf, Policy, expired
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.store import committable
 
 
 def _best(text: str) -> Best:
@@ -45,17 +46,18 @@ def prune(
     ]
     if not rules:
         raise typer.BadParameter("say what to keep, with --keep, --best or --multiple-of")
-    place = Place(root)
+    place = place_at(root)
     found, store = roots.survey(place, may_be_empty=True), place.store
     with ExitStack() as stack:
         if not dry_run:
-            stack.callback(store.lock())
+            stack.callback(committable(store).lock())
             found = history.survey(store)
         for rule in bests:
             if not rule.select(found.records):
                 raise typer.BadParameter(f"no checkpoint has the metric {rule.metric!r}", param_hint="--best")
         doomed = expired(found.records, rules)
         if not dry_run:
+            store = committable(store)
             for record in doomed:
                 folder.delete(record.store(store))
             # Without a lock, these may be a running writer's.

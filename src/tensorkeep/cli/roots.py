@@ -9,8 +9,8 @@ from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign import locate
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Record
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 
 def survey(place: Place, *, may_be_empty: bool = False) -> History:
@@ -30,12 +30,12 @@ def survey(place: Place, *, may_be_empty: bool = False) -> History:
     raise nothing_at(place)
 
 
-def is_gone(record: Record, root: Store) -> bool:
+def is_gone(record: Record, root: Readable) -> bool:
     """What looks like damage may be a running writer that has pruned or replaced the checkpoint."""
     return record not in history.survey(root).records
 
 
-def summary(record: Record, root: Store) -> dict[str, Any]:
+def summary(record: Record, root: Readable) -> dict[str, Any]:
     manifest = record.manifest
     return {
         "path": record.store(root).location,

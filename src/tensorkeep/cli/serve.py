@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import output
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
 DEFAULT_BIND = "127.0.0.1:7470"
 
@@ -31,7 +31,7 @@ def serve(
         raise ValueError("TLS needs both --cert and --key.")
     if not 0 < lease <= 86400:
         raise ValueError(f"--lease is more than 0 seconds and at most a day, not {lease:g}.")
-    store = Place(root).store
+    store = place_at(root).store
     is_empty = not any(store.list())
 
     from tensorkeep.peers import address, protocol

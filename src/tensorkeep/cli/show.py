@@ -4,12 +4,12 @@ from tensorkeep.cli import output
 from tensorkeep.format import paths
 from tensorkeep.runtime import log
 from tensorkeep.session.reader import open_newest
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
 
 def show(path: output.PathArgument, only: output.OnlyOption = None, json: output.JsonOption = False) -> None:
     """Show what a checkpoint holds, with shapes, dtypes and sizes. No tensor is read."""
-    checkpoint = open_newest(Place(path))
+    checkpoint = open_newest(place_at(path))
 
     from tensorkeep.cli import leaves
     from tensorkeep.state.selection import Selection

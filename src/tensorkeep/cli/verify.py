@@ -7,7 +7,7 @@ import typer
 from tensorkeep.cli import output, roots
 from tensorkeep.errors import CorruptError
 from tensorkeep.run.history import History
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 
 
 def verify(
@@ -15,7 +15,7 @@ def verify(
     json: output.JsonOption = False,
 ) -> None:
     """Check every stored byte against its checksum. Exits with 1 if anything is damaged."""
-    place = Place(path)
+    place = place_at(path)
     try:
         found = roots.survey(place)
         unreadable = found.damaged | found.orphans

@@ -7,8 +7,8 @@ from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.label import label
 from tensorkeep.session.destinations import Folder, RootForOneSave
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
-from tensorkeep.storage import Place
 
 
 class Saves:
@@ -18,13 +18,13 @@ class Saves:
 
     def to_folder(self, state: Any, path: Any, *, blocking: bool = True, **options: Any) -> Any:
         return self._session.save(
-            state, Folder(Place(path), **options), partial(label, None, None, None), blocking=blocking
+            state, Folder(place_at(path), **options), partial(label, None, None, None), blocking=blocking
         )
 
     def to_root(self, state: Any, root: Any, *, step: int, blocking: bool, then: Any) -> Any:
         return self._session.save(
-            state, RootForOneSave(Place(root), then=then), partial(label, step, None, None), blocking=blocking
+            state, RootForOneSave(place_at(root), then=then), partial(label, step, None, None), blocking=blocking
         )
 
     def restore(self, state: Any, path: Any, **options: Any) -> Any:
-        return self._session.restore(state, lambda: Folder(Place(path)), **options)
+        return self._session.restore(state, lambda: Folder(place_at(path)), **options)

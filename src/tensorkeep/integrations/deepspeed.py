@@ -13,10 +13,11 @@ from tensorkeep.run.label import label
 from tensorkeep.runtime import log
 from tensorkeep.session.destinations import Folder, RootForOneSave
 from tensorkeep.session.reader import CheckpointReader
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
 from tensorkeep.state.deepspeed import Engine, is_engine
-from tensorkeep.storage import Location, Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Location
+from tensorkeep.storage.store import Readable, committable
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 
@@ -51,7 +52,7 @@ def save_checkpoint(
     with Ranks().exchange("save") as exchange:
         _check(engine, save_dir)
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
-        place = Place(save_dir)
+        place = place_at(save_dir)
         step = exchange.ask(None, lambda _: _step(place.store, engine.global_steps, name))
     state = {_MODEL: engine, _CLIENT: dict(client_state or {})}
     root = RootForOneSave(place, then=partial(_delete_replaced, place.store, name))
@@ -93,7 +94,7 @@ def load_checkpoint(
     name = None if tag is None else str(tag)
     with Ranks().exchange("restore") as exchange:
         _check(engine, load_dir)
-        theirs = exchange.ask(None, lambda _: _deepspeeds_own(Place(load_dir, None).store, name))
+        theirs = exchange.ask(None, lambda _: _deepspeeds_own(place_at(load_dir, None).store, name))
     if theirs:
         options = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         loaded: tuple[str, dict[Any, Any]] = engine.load_checkpoint(*theirs, *options)
@@ -110,7 +111,7 @@ def load_checkpoint(
     skip = [path for path, is_unwanted in unwanted.items() if is_unwanted]
     try:
         restored = _session.restore(
-            {_MODEL: engine}, lambda: Folder(Place(load_dir)), name, strict=load_module_strict, skip=skip
+            {_MODEL: engine}, lambda: Folder(place_at(load_dir)), name, strict=load_module_strict, skip=skip
         )
     except MismatchError as error:
         raise MismatchError(
@@ -127,7 +128,7 @@ def _client_state(engine: Any, reader: CheckpointReader) -> Any:
     if not engine.zero_optimization_partition_weights():
         return reader.load(_CLIENT)
     state = {_CLIENT: None}
-    _session.restore(state, lambda: Folder(Place(reader.path)))
+    _session.restore(state, lambda: Folder(place_at(reader.path)))
     return state[_CLIENT]
 
 
@@ -139,7 +140,7 @@ def _check(engine: object, root: Location) -> None:
         raise ValueError(f"The checkpoints' folder is a path or a URL, not {root!r}")
 
 
-def _step(root: Store, global_steps: int, tag: str) -> int | None:
+def _step(root: Readable, global_steps: int, tag: str) -> int | None:
     """The engine's step, unless that folder holds another checkpoint: then the next free number."""
     try:
         there = history.read_manifest(root.child(history.folder_name(global_steps)))
@@ -148,19 +149,19 @@ def _step(root: Store, global_steps: int, tag: str) -> int | None:
     return global_steps if there.tag == tag else None
 
 
-def _delete_replaced(root: Store, tag: str) -> None:
+def _delete_replaced(root: Readable, tag: str) -> None:
     """Of those with this tag the newest stays, and so does the newest without NaN."""
     try:
         records = [record for record in history.scan(root).records if record.manifest.tag == tag]
         kept = [*records[-1:], *[record for record in records if not record.manifest.nan][-1:]]
         for record in records:
             if record not in kept:
-                folder.delete(record.store(root))
+                folder.delete(committable(record.store(root)))
     except CheckpointError as error:
         log.warn(f"Could not delete the older checkpoint with the tag {tag!r}: {error}")
 
 
-def _deepspeeds_own(root: Store, tag: str | None) -> tuple[str, str] | None:
+def _deepspeeds_own(root: Readable, tag: str | None) -> tuple[str, str] | None:
     """The folder and tag of a checkpoint that DeepSpeed wrote, if there is none of ours to take instead."""
     found = history.survey(root)
     if found.damaged or any(tag in (None, record.manifest.tag) for record in found.records):

@@ -1,7 +1,6 @@
 """How ranks agree: through the rendezvous store, never the training process group, and never for ever."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from tensorkeep import errors
 from tensorkeep.errors import RankError
-from tensorkeep.runtime import interrupts, log
+from tensorkeep.runtime import interrupts, log, threads
 
 Message = TypeVar("Message")
 Reply = TypeVar("Reply")
@@ -59,8 +58,7 @@ def in_time(work: Callable[[], Reply], timeout: float) -> Reply:
         except BaseException as error:
             future.set_exception(error)
 
-    thread = threading.Thread(target=run, name="tensorkeep-meet", daemon=True)
-    thread.start()
+    threads.thread("exchange", run, daemon=True).start()
     interrupts.wait(lambda seconds: futures.wait([future], seconds).done, timeout + min(timeout, _GRACE))
     if not future.done():
         raise dist.DistNetworkError(_SILENT)
@@ -75,7 +73,10 @@ def lost(purpose: str, error: Exception) -> RankError:
 
 
 class Exchange:
-    """One save or restore, seen from one rank. What any rank raises inside it, every rank raises."""
+    """The rounds of messages of one save or restore, seen from one rank. One thread uses it at a time.
+
+    What any rank raises inside it, every rank raises.
+    """
 
     def __init__(self, purpose: str, rank: int, members: tuple[int, ...], store: Any, timeout: float) -> None:
         self.rank, self.size, self.members = rank, len(members), members
@@ -92,7 +93,7 @@ class Exchange:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.leave(error)
 
-    def went_by(self) -> bool:
+    def was_missed(self) -> bool:
         """Whether the others gave up on this exchange because this rank did not come."""
         with suppress(dist.DistError):
             failure = self._in_time(self._read_failure)
@@ -255,9 +256,9 @@ class Exchange:
         if self.rank:
             self._store.add("left", 1)
         elif not self.was_declined:
-            self._see_out(tidy=error is None)
+            self._wait_for_others(tidy=error is None)
 
-    def _see_out(self, tidy: bool) -> None:
+    def _wait_for_others(self, tidy: bool) -> None:
         others = self.size - 1 - (len(self._failure.missing) if self._failure else 0)
         start = time.monotonic()
         while self._store.add("left", 0) < others:

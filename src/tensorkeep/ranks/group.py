@@ -1,8 +1,6 @@
 """Who takes part. One process is a group of one."""
 
 import itertools
-import os
-import sys
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -11,19 +9,23 @@ from typing import Any, Literal
 import torch.distributed as dist
 import xxhash
 
+from tensorkeep.compat.distributed import default_store
 from tensorkeep.errors import RankError
+from tensorkeep.ranks import rendezvous
 from tensorkeep.ranks.exchange import Exchange, in_time, lost
+from tensorkeep.runtime import forks
 
 Group = Any | Literal["self"] | None
 
 
-class _Line:
-    """The way to the other members. All make their calls in the same order, so a count tells which belong together."""
+class _Connection:
+    """The way to the other members, used by the calling thread.
+
+    All members make their calls in the same order, so a count tells which belong together.
+    """
 
     def __init__(self, store: Any, members: tuple[int, ...]) -> None:
-        # After a restart, torchrun's store still has the keys of the attempt before.
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        name = f"tensorkeep/{restarts}/{xxhash.xxh3_64_hexdigest(repr(members).encode())}"
+        name = f"{rendezvous.prefix()}/{xxhash.xxh3_64_hexdigest(repr(members).encode())}"
         # A connection of our own, so that no wait of the training code's can hold up ours.
         self._store = store.clone()
         # A store may also serve one process group after another.
@@ -31,17 +33,20 @@ class _Line:
         # How many exchanges there have been, and how many series since the last.
         self.exchanges = self.series = 0
 
-    def room(self, name: object) -> Any:
+    def keys(self, name: object) -> Any:
         return dist.distributed_c10d.PrefixStore(f"{self._name}/{name}", self._store)
 
 
 # By default process group, and then by members.
-_lines: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Line]] = weakref.WeakKeyDictionary()
+_connections: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Connection]] = weakref.WeakKeyDictionary()
 _inherited: list[object] = []
 
 
 class Ranks:
-    """With no `group`, these are the ranks of whichever default process group there is, or was last."""
+    """The ranks that take part in a session's calls. The thread that makes those calls uses it.
+
+    With no `group`, these are the ranks of whichever default process group there is, or was last.
+    """
 
     def __init__(self, group: Group = None, timeout: float | timedelta = 600) -> None:
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -55,7 +60,7 @@ class Ranks:
         self._join(group)
 
     def _join(self, group: Group) -> None:
-        world = _world()
+        world = rendezvous.world()
         me = dist.get_rank() if world else 0
         self.members: tuple[int, ...] = (me,)
         # A forked child is no rank, though it has its parent's process group.
@@ -64,20 +69,20 @@ class Ranks:
                 raise RankError(f"rank {me} is not in the group that it passed. Only its members take part.")
             self.members = tuple(dist.get_process_group_ranks(group or world))
         self.rank = self.members.index(me)
-        self._joined = weakref.ref(world) if world else lambda: None
-        self._line: _Line | None = None
+        self.joined = weakref.ref(world) if world else lambda: None
+        self._connection: _Connection | None = None
         self._series: Iterator[str] | None = None
         self._declined: Exchange | None = None
         if len(self.members) > 1:
             # The store itself is held: on rank 0 it is the server, and a save may outlast the group.
-            self._stores.append(store := dist.distributed_c10d._get_default_store())
-            lines = _lines.setdefault(world, {})
+            self._stores.append(store := default_store())
+            connections = _connections.setdefault(world, {})
             try:
-                if self.members not in lines:
-                    lines[self.members] = in_time(lambda: _Line(store, self.members), self.timeout)
+                if self.members not in connections:
+                    connections[self.members] = in_time(lambda: _Connection(store, self.members), self.timeout)
             except dist.DistError as error:
                 raise lost("the first call", error) from None
-            self._line = lines[self.members]
+            self._connection = connections[self.members]
 
     @property
     def size(self) -> int:
@@ -86,24 +91,24 @@ class Ranks:
 
     def is_like(self, other: "Ranks") -> bool:
         """Whether both are the same ranks of the same process group, or of none."""
-        return self.members == other.members and self._joined() is other._joined()
+        return self.members == other.members and self.joined() is other.joined()
 
     def _follow(self) -> None:
-        if self._follows and (world := _world()) and world is not self._joined():
+        if self._follows and (world := rendezvous.world()) and world is not self.joined():
             self._join(None)
 
     def exchange(self, purpose: str) -> Exchange:
         self._follow()
         self.end_series()
-        while self._line:
-            self._line.exchanges, self._line.series = self._line.exchanges + 1, 0
-            exchange = self._exchange(purpose, self._line.room(self._line.exchanges))
-            if not exchange.went_by():
+        while self._connection:
+            self._connection.exchanges, self._connection.series = self._connection.exchanges + 1, 0
+            exchange = self._make_exchange(purpose, self._connection.keys(self._connection.exchanges))
+            if not exchange.was_missed():
                 return exchange
-        return self._exchange(purpose, None)
+        return self._make_exchange(purpose, None)
 
-    def _exchange(self, purpose: str, room: Any) -> Exchange:
-        return Exchange(purpose, self.rank, self.members, room, self.timeout)
+    def _make_exchange(self, purpose: str, keys: Any) -> Exchange:
+        return Exchange(purpose, self.rank, self.members, keys, self.timeout)
 
     @property
     def is_in_series(self) -> bool:
@@ -111,17 +116,17 @@ class Ranks:
 
     def exchange_in_series(self, purpose: str) -> Exchange:
         """One of the exchanges between two of `exchange`. They are counted apart, since a rank may stop early."""
-        assert self._line is not None
+        assert self._connection is not None
         if self._series is None:
-            self._line.series += 1
-            name = f"{self._line.exchanges}.{self._line.series}"
+            self._connection.series += 1
+            name = f"{self._connection.exchanges}.{self._connection.series}"
             self._series = (f"{name}.{position}" for position in itertools.count())
         self._purpose = purpose
-        return self._exchange(purpose, self._line.room(next(self._series)))
+        return self._make_exchange(purpose, self._connection.keys(next(self._series)))
 
     def end_series(self) -> None:
         """Release any rank that has gone further in the series, or will."""
-        if self._series is None or self._joined() in _inherited:
+        if self._series is None or self.joined() in _inherited:
             return
         if self._declined and self.rank == 0:
             self._declined.forget()
@@ -133,14 +138,7 @@ class Ranks:
         self._stores.clear()
 
 
-def _world() -> Any:
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
-
-
+@forks.in_child
 def _leave_group_in_child() -> None:
-    if world := _world():
+    if world := rendezvous.world():
         _inherited.append(world)
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_group_in_child)

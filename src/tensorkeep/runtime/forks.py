@@ -37,6 +37,13 @@ class PerProcess(Generic[Value]):
         return self._values[pid]
 
 
+def before_fork(hook: Callable[[], None]) -> Callable[[], None]:
+    """Run `hook` in the parent, on the thread that is about to fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=hook)
+    return hook
+
+
 def in_child(hook: Callable[[], None]) -> Callable[[], None]:
     """Run `hook` in every forked child, for what cannot wait until it is used: a descriptor, a signal handler."""
     if hasattr(os, "register_at_fork"):

@@ -1,11 +1,10 @@
 """How tensorkeep speaks to people: its logger, its warnings, and the wording that they share."""
 
+import inspect
 import logging
-import sys
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import CheckpointWarning
@@ -27,13 +26,13 @@ def call_site() -> CallSite:
     """The line of the program that has called into tensorkeep, whatever lies between that and here."""
     if site := started_by.get():
         return site
-    caller = sys._getframe()
-    frame: FrameType | None = caller
+    caller = frame = inspect.currentframe()
     while frame and frame.f_back:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("tensorkeep.") or (frame is caller and module == "contextlib"):
             caller = frame.f_back
         frame = frame.f_back
+    assert caller is not None
     return CallSite(caller.f_code.co_filename, caller.f_lineno, caller.f_globals)
 
 

@@ -18,12 +18,12 @@ class Signals:
         self._owner: forks.Owner | None = forks.Owner()
         self.earlier: dict[int, Any] = {}
         # The signals that the earlier handlers have yet to hear of, and those that they have heard of.
-        self._owed: dict[int, FrameType | None] = {}
-        self._passed: set[int] = set()
+        self.owed: dict[int, FrameType | None] = {}
+        self.passed: set[int] = set()
         for number in _SIGNALS if on_main_thread() else ():
             earlier = self.earlier[number] = _skip_closed(signal.getsignal(number) or signal.SIG_DFL, number)
             if isinstance(earlier, Signals):
-                self._owed, self._passed = earlier._owed, earlier._passed
+                self.owed, self.passed = earlier.owed, earlier.passed
             signal.signal(number, self)
 
     @property
@@ -34,8 +34,8 @@ class Signals:
         earlier = _skip_closed(self.earlier[number], number)
         if self.is_open:
             self.received = True
-            if number not in self._passed:
-                self._owed.setdefault(number, frame)
+            if number not in self.passed:
+                self.owed.setdefault(number, frame)
             # Either of two Checkpointers may be the one whose `maybe_save` is called.
             if isinstance(earlier, Signals):
                 earlier(number, frame)
@@ -50,9 +50,9 @@ class Signals:
     def pass_on(self) -> None:
         """Run the handlers that were there before, once however often a signal came. They may exit."""
         self.received = False
-        for number in list(self._owed):
-            self._passed.add(number)
-            frame, earlier = self._owed.pop(number), self.earlier[number]
+        for number in list(self.owed):
+            self.passed.add(number)
+            frame, earlier = self.owed.pop(number), self.earlier[number]
             while isinstance(earlier, Signals):
                 earlier = earlier.earlier[number]
             if callable(earlier):

@@ -1,8 +1,6 @@
 """The decision behind `maybe_save`, which must fall on the same call on every rank."""
 
 import atexit
-import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -10,7 +8,8 @@ from typing import NamedTuple
 
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.runtime import log
+from tensorkeep.runtime import log, threads
+from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.signals import Signals
 from tensorkeep.session.schedule import Auto, Cadence, Meter, Steps
 
@@ -28,14 +27,15 @@ class Verdict(NamedTuple):
 
 _NOT_NOW = Verdict()
 
-# The exchanges that are under way, each with its process.
-_running: dict[Future[Verdict], tuple[int, Exchange]] = {}
+# The exchanges that are under way.
+_running: PerProcess[dict[Future[Verdict], Exchange]] = PerProcess(dict)
 
 
 class Pacer:
     """Ranks start an exchange in the background at an agreed call, and act on it at the next agreed call.
 
-    So a call waits only for a rank that lags a whole stride behind.
+    So a call waits only for a rank that lags a whole stride behind. The training thread makes all calls, and each
+    exchange has a thread that only completes its future.
     """
 
     def __init__(self, cadence: Cadence, ranks: Ranks, last_save: Callable[[], tuple[float | None, bool]]) -> None:
@@ -105,8 +105,8 @@ class Pacer:
     def _start(self, stride: int) -> None:
         exchange, flags = self._ranks.exchange_in_series("maybe_save"), [self._is_time(), bool(self.signals.received)]
         future = self._exchange = Future()
-        _running[future] = os.getpid(), exchange
-        future.add_done_callback(_running.pop)
+        _running.get()[future] = exchange
+        future.add_done_callback(_running.get().pop)
 
         def decide(all_flags: list[list[bool]]) -> Verdict:
             return Verdict(all(due for due, _ in all_flags), any(signalled for _, signalled in all_flags), stride)
@@ -122,7 +122,7 @@ class Pacer:
                 else:
                     future.set_exception(error)
 
-        threading.Thread(target=run, name="tensorkeep-pace", daemon=True).start()
+        threads.thread("pace", run, daemon=True).start()
 
     def close(self) -> None:
         self.signals.close()
@@ -133,11 +133,11 @@ class Pacer:
 
 def _settle(exchanges: list[Future[Verdict]]) -> None:
     """The leader's process may host the store, and must not end before the others have their answer."""
-    running = {future: found[1] for future in exchanges if (found := _running.get(future)) and found[0] == os.getpid()}
+    running = {future: found for future in exchanges if (found := _running.get().get(future))}
     for future in wait(running, timeout=5).not_done:
         running[future].decline()
     wait(running, timeout=1)
 
 
 # A thread that is still inside the store when the interpreter ends would abort the process.
-atexit.register(lambda: _settle(list(_running)))
+atexit.register(lambda: _settle(list(_running.get())))

@@ -11,8 +11,8 @@ from tensorkeep.format.manifest import Manifest
 from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
 from tensorkeep.run.history import Record
 from tensorkeep.run.keep import Best
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 # The engine is imported late throughout, so that listing checkpoints does not import torch.
 if TYPE_CHECKING:
@@ -26,8 +26,12 @@ class _NoSuchPath(NotFoundError, KeyError):
 class CheckpointReader:
     """Reads nothing until it is asked. It belongs to the thread that uses it."""
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    def __init__(self, store: Readable, manifest: Manifest) -> None:
         self.store, self.manifest, self.path = store, manifest, store.location
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.path, self.manifest.attempt
 
     def open(self) -> "Source":
         """A source of its own, which keeps nothing from earlier reads."""
@@ -68,7 +72,7 @@ class CheckpointReader:
 class ForeignReader(CheckpointReader):
     """Another tool's checkpoint. Its `manifest` is made up, and has the step and the tool once it has been opened."""
 
-    def __init__(self, found: Found, store: Store, place: Place) -> None:
+    def __init__(self, found: Found, store: Readable, place: Place) -> None:
         super().__init__(found.folder(store, place), _stand_in(None, "another tool"))
         self._found = found
         if found.file:

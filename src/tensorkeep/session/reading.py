@@ -9,17 +9,17 @@ from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.foreign.locate import Found
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.run.choose import Chooser, Shelf, Which, warn_of, warn_of_none
+from tensorkeep.run.choose import Chooser, Mirror, Which, warn_of, warn_of_none
 from tensorkeep.run.history import History, Record
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, choose, nothing_at
 from tensorkeep.session.tracker import wait_for_loose_saves
 from tensorkeep.state.fit import Report
 from tensorkeep.state.survey import check_state
-from tensorkeep.storage import Place
+from tensorkeep.storage.place import Place
 
 Value = TypeVar("Value")
-# The leader's word: the shelf unless it is the root, the address, our checkpoint or another tool's, and warnings.
+# The leader's word: the mirror unless it is the root, the address, our checkpoint or another tool's, and warnings.
 _Choice = tuple[int | None, str, Record | None, Found | None, list[str]]
 
 
@@ -35,12 +35,12 @@ def first_good(
 
     def decide(_: object) -> _Choice:
         record, found = choose(place, chooser)
-        shelf = chooser.shelf if record else None
-        address = chooser.shelves[shelf].address(record) if record and shelf is not None else place.spelling
-        return shelf, address, record, found, chooser.passed_over
+        mirror = chooser.mirror if record else None
+        address = chooser.mirrors[mirror].address(record) if record and mirror is not None else place.spelling
+        return mirror, address, record, found, chooser.passed_over
 
     while True:
-        shelf, address, record, found, passed_over = exchange.ask(None, decide, (None, _Choice))
+        mirror, address, record, found, passed_over = exchange.ask(None, decide, (None, _Choice))
         if found:
             foreign = ForeignReader(found, place.of_leader(address), place)
             return foreign, read(foreign)
@@ -48,7 +48,7 @@ def first_good(
             warn_of_none(place.store.location, passed_over)
             return None
         store = (
-            record.store(place.of_leader(address)) if shelf is None else chooser.shelves[shelf].open(address, record)
+            record.store(place.of_leader(address)) if mirror is None else chooser.mirrors[mirror].open(address, record)
         )
         reader = CheckpointReader(store, record.manifest)
         try:
@@ -66,12 +66,12 @@ def restore(
     which: Which,
     options: RestoreOptions,
     exchange: Exchange,
-    shelves: Sequence[Shelf] = (),
+    mirrors: Sequence[Mirror] = (),
 ) -> tuple[Outcome | None, History]:
     """Also returns what the leader has seen of the root."""
     check_state(state)
     started = time.perf_counter()
-    chooser, job = Chooser(place.store, which, shelves), Restore(state, options, exchange)
+    chooser, job = Chooser(place.store, which, mirrors), Restore(state, options, exchange)
     try:
         found = first_good(place, chooser, exchange, lambda chosen: job.run(chosen.open, bool(chosen.manifest.origin)))
     except (CorruptError, StorageError) as error:

@@ -39,6 +39,7 @@ class Meter:
     """Times the steps between calls, to see how much a save slows them beyond the cost that it reports.
 
     A writer that displaces one of the training's threads holds up all the others, which no CPU time shows.
+    Only the training thread uses it.
     """
 
     def __init__(self, last_save: Callable[[], tuple[float | None, bool]]) -> None:

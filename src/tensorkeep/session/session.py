@@ -1,7 +1,6 @@
 """The one way into the two pipelines, for a `Checkpointer`, the functions and the frameworks alike."""
 
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ class _Resources:
     """What a session keeps from save to save, in one process."""
 
     calling: threading.Lock = field(default_factory=threading.Lock)
-    # Held, since rank 0's rendezvous store must outlast a save in flight.
+    # Those that the savers' plans were made for.
     ranks: Ranks | None = None
     savers: list[Saver] = field(default_factory=list)
 
@@ -78,8 +77,7 @@ class Session:
                 "Save from one place; with every=, maybe_save() handles signals."
             )
         with calling:
-            started = time.perf_counter()
-            job = Job(self._ranks().exchange("save"), destination.place, destination.writer, started)
+            job = Job(self._ranks(), destination.place, destination.writer)
             try:
                 self.tracker.wait_for_room(self._snapshots)
                 self.tracker.raise_failure()
@@ -101,7 +99,7 @@ class Session:
             self.tracker.wait()
             self.tracker.raise_failure()
             source, wanted = destination(), RestoreOptions(**{"rng": self._options.rng, **options})
-            outcome, history = reading.restore(state, source.place, which, wanted, exchange, source.fallbacks)
+            outcome, history = reading.restore(state, source.place, which, wanted, exchange, source.mirrors)
             source.resume(history, exchange)
         return outcome
 

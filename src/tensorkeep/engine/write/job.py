@@ -18,11 +18,11 @@ from tensorkeep.errors import CheckpointError, NotFoundError, RankError, Storage
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Label, Manifest, Seal
-from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
 from tensorkeep.state import fence
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable, Writable
 
 # A checkpoint's folder below the place, if it is not the place itself, and its attempt.
 Earlier = tuple[str | None, str] | None
@@ -69,7 +69,7 @@ class Staged:
 
     # The leader's spelling of the place, and the checkpoint's own folder there.
     place: str
-    store: Store
+    store: Writable
     draft: Manifest
     # Still without files and shards.
     index: Index
@@ -87,8 +87,10 @@ class Job:
     The training thread has it until the snapshot is taken, and the save's own thread from then on.
     """
 
-    def __init__(self, exchange: Exchange, place: Place, target: Target, started: float) -> None:
-        self.exchange, self.place, self.started = exchange, place, started
+    def __init__(self, ranks: Ranks, place: Place, target: Target) -> None:
+        self.started, self.place = time.perf_counter(), place
+        # `ranks` holds the rendezvous store, which must last as long as the save.
+        self._ranks, self.exchange = ranks, ranks.exchange("save")
         self.has_ended = threading.Event()
         self._target: Target | None = target
         self._has_begun = False
@@ -171,7 +173,7 @@ class Job:
             target.end()
 
 
-def _check_shared(store: Store, attempt: str, members: Sequence[int]) -> None:
+def _check_shared(store: Readable, attempt: str, members: Sequence[int]) -> None:
     listed, unseen = set(store.list().files), []
     for rank, member in enumerate(members):
         if (name := manifest.index_name(attempt, rank)) not in listed:

@@ -23,7 +23,7 @@ from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector, log
 from tensorkeep.runtime.threads import cores
 from tensorkeep.state.capture import Overlap, capture
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.store import Readable, writable
 
 # The leader's word on a save: its place, folder and draft, the checkpoint before it, and `codecs`.
 _Opening = tuple[str, str | None, Manifest, Earlier, dict[str, str]]
@@ -80,7 +80,7 @@ class Saver:
     def is_busy(self) -> bool:
         return not self._has_ended.is_set()
 
-    def stage(self, job: Job, state: Mapping[Any, Any], label: Label) -> Callable[[], tuple[Store, Manifest]]:
+    def stage(self, job: Job, state: Mapping[Any, Any], label: Label) -> Callable[[], tuple[Readable, Manifest]]:
         """Take the snapshot. Returns the rest of the save, which ends `job` and gives the committed checkpoint."""
         self._has_ended = job.has_ended
         with collector.paused():
@@ -100,7 +100,7 @@ class Saver:
             exchange, snapshot.leaves, [label.step, label.tag], begin, _Opening
         )
         root = place.of_leader(spelling)
-        store = root.child(folder) if folder else root
+        store = writable(root.child(folder) if folder else root)
         codecs = layouts.codecs(wanted, catalog, snapshot.values)
         parts, tensors, own = layout.share(snapshot.leaves, catalog, exchange.rank, codecs)
         layouts.arrange(parts, earlier and (root.child(earlier[0]) if earlier[0] else root, earlier[1]), exchange.rank)
@@ -112,7 +112,7 @@ class Saver:
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []
         return Staged(spelling, store, draft, index, layouts, transfer, fenced, self._shared)
 
-    def _finish(self, job: Job, staged: Staged, blocked: float) -> tuple[Store, Manifest]:
+    def _finish(self, job: Job, staged: Staged, blocked: float) -> tuple[Readable, Manifest]:
         location, transfer = staged.store.location, staged.transfer
         try:
             committed = job.write(staged)

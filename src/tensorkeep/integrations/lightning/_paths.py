@@ -8,7 +8,10 @@ from tensorkeep.errors import CheckpointError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.run import folder, history
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place, objects
+from tensorkeep.session.schemes import place_at
+from tensorkeep.storage import objects
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import committable
 
 _LAST = re.compile(r"last(-.*)?\.ckpt")
 
@@ -57,7 +60,7 @@ def _saved_at(path: Path) -> float | None:
     if path.is_file():
         return path.stat().st_mtime
     try:
-        return history.read_manifest(Place(path).store).created
+        return history.read_manifest(place_at(path).store).created
     except CheckpointError:
         return None
 
@@ -75,5 +78,5 @@ def remove(path: str, place: Place) -> bool:
         os.unlink(path)
         return True
     if is_ours := holds_ours(path, place):
-        folder.delete(place.store)
+        folder.delete(committable(place.store))
     return is_ours

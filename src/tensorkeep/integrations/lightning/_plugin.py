@@ -20,8 +20,9 @@ from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session.destinations import Folder
+from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
-from tensorkeep.storage import Location, Place
+from tensorkeep.storage.place import Location
 
 # `ModelCheckpoint` saves the best and the last checkpoint back to back. With one snapshot's memory, the second
 # call would wait for the disk.
@@ -72,7 +73,7 @@ class CheckpointIO(plugins.CheckpointIO):
         target: Location = path
         if (found := _paths.local(path)) and _paths.is_taken(found):
             target, blocking = _paths.beside(found), True
-        state, folder = _contents.pack(checkpoint), Folder(Place(target, self._storage_options))
+        state, folder = _contents.pack(checkpoint), Folder(place_at(target, self._storage_options))
         retract = _progress.announce()
         try:
             saved: Pending[object] = self._session.save(
@@ -143,7 +144,7 @@ class CheckpointIO(plugins.CheckpointIO):
 
     def _remove(self, path: str) -> None:
         try:
-            if not (_paths.has_store(path) and _paths.remove(path, Place(path, self._storage_options))):
+            if not (_paths.has_store(path) and _paths.remove(path, place_at(path, self._storage_options))):
                 TorchCheckpointIO().remove_checkpoint(path)
         except (CheckpointError, OSError) as error:
             log.warn(f"Could not delete {path}: {error}")
@@ -157,7 +158,7 @@ def read(
     path = os.fspath(location)
     if found := _paths.local(path):
         path = os.fspath(_paths.to_read(found))
-    if not _paths.has_store(path) or not _paths.holds_ours(path, Place(path, storage_options)):
+    if not _paths.has_store(path) or not _paths.holds_ours(path, place_at(path, storage_options)):
         return TorchCheckpointIO().load_checkpoint(path, map_location or "cpu", weights_only), []  # type: ignore[arg-type]
     device = map_location if isinstance(map_location, str | torch.device) else "cpu"
     stored = functions.load(path, map_location=device, storage_options=storage_options)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from tensorkeep.errors import RankError
-from tensorkeep.ranks.rendezvous import board
+from tensorkeep.ranks.rendezvous import shared_store
 from tensorkeep.session.tracker import wait_for_loose_saves
 
 _TIMEOUT = 600
@@ -16,7 +16,7 @@ _PERIOD = 0.02
 
 def announce() -> Callable[[], None]:
     """Count one more save in flight. Returns what to call when it has ended."""
-    store = board("lightning")
+    store = shared_store("lightning")
     if store is not None:
         store.add("saves", 1)
 
@@ -33,7 +33,7 @@ def wait_for_saves() -> None:
     deadline = time.monotonic() + _TIMEOUT
     # The store ends with rank 0's process, and that has finished its saves by then.
     with suppress(dist.DistError):
-        store = board("lightning")
+        store = shared_store("lightning")
         while store is not None and store.add("saves", 0):
             if time.monotonic() > deadline:
                 raise RankError(f"rank 0 has not finished saving after {_TIMEOUT} s, so nothing can be read yet.")

@@ -18,9 +18,9 @@ from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.history import History
 from tensorkeep.runtime import log
-from tensorkeep.storage import Place
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 _WATCH_SECONDS = 0.2
 
@@ -41,7 +41,7 @@ class Replicas:
         except BaseException:
             self.close()
             raise
-        self.root: Store = self._everywhere or self.place.store
+        self.root: Readable = self._everywhere or self.place.store
 
     def _set_up(self, place: Place, exchange: Exchange, count: int, timeout: float) -> Place:
         spelling, count, token = exchange.ask(None, lambda _: (place.spelling, count, secrets.token_hex(32)))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from tensorkeep.engine.write.job import Target
 from tensorkeep.ranks.exchange import Exchange
-from tensorkeep.run.choose import Shelf
+from tensorkeep.run.choose import Mirror
 from tensorkeep.run.history import History
-from tensorkeep.storage import Place
+from tensorkeep.storage.place import Place
 
 
 class Destination:
@@ -16,7 +16,7 @@ class Destination:
     place: Place
     writer: Target
     # Where else a restore looks.
-    fallbacks: Sequence[Shelf] = ()
+    mirrors: Sequence[Mirror] = ()
 
     def resume(self, found: History, exchange: Exchange) -> None:
         """A restore has ended, in which the leader has seen `found`."""

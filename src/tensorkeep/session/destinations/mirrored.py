@@ -12,8 +12,8 @@ from tensorkeep.run.mirror.uploader import MirrorUploader
 from tensorkeep.run.mirror.writer import MirroredWriter
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.session.destinations.base import Destination
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 
 class MirroredRoot(Destination):
@@ -24,7 +24,7 @@ class MirroredRoot(Destination):
     def __init__(
         self,
         place: Place,
-        store: Store,
+        store: Readable,
         keep: Sequence[Policy] | None,
         start_over: bool,
         mirror: Place,
@@ -33,7 +33,7 @@ class MirroredRoot(Destination):
     ) -> None:
         second = MirrorRoot(mirror, keep, reuse)
         self.uploader = MirrorUploader(store, second, ranks.timeout)
-        self.place, self.writer, self.fallbacks = (
+        self.place, self.writer, self.mirrors = (
             place,
             MirroredWriter(store, keep, start_over, self.uploader),
             [second],
@@ -41,7 +41,7 @@ class MirroredRoot(Destination):
         self._ranks, self._is_closed = ranks, False
 
     def resume(self, found: History, exchange: Exchange) -> None:
-        self.writer.go_on_from(found)
+        self.writer.resume(found)
 
     def flush(self, *, together: bool, quietly: bool) -> None:
         """The other ranks stay with the leader: a launcher that sees one of them end may stop the rest."""

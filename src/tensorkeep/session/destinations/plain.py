@@ -10,8 +10,8 @@ from tensorkeep.run.history import History
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.writer import FolderWriter, RootWriter
 from tensorkeep.session.destinations.base import Destination
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 # Runs on the leader after the commit, under the lock, before the save is acknowledged. It must not raise.
 AfterCommit = Callable[[], None] | None
@@ -22,11 +22,11 @@ class Root(Destination):
 
     writer: RootWriter
 
-    def __init__(self, place: Place, store: Store, keep: Sequence[Policy] | None, start_over: bool) -> None:
+    def __init__(self, place: Place, store: Readable, keep: Sequence[Policy] | None, start_over: bool) -> None:
         self.place, self.writer = place, RootWriter(store, keep, start_over)
 
     def resume(self, found: History, exchange: Exchange) -> None:
-        self.writer.go_on_from(found)
+        self.writer.resume(found)
 
     def close(self) -> None:
         self.writer.release()

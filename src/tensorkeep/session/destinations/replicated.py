@@ -8,8 +8,8 @@ from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.history import History
 from tensorkeep.session.destinations.base import Destination
 from tensorkeep.session.destinations.mirrored import MirroredRoot
-from tensorkeep.storage import Place
-from tensorkeep.storage.store import Store
+from tensorkeep.storage.place import Place
+from tensorkeep.storage.store import Readable
 
 
 class ReplicatedRoot(Destination):
@@ -18,7 +18,7 @@ class ReplicatedRoot(Destination):
     def __init__(
         self,
         place: Place,
-        make_root: Callable[[Place, Store], Destination],
+        make_root: Callable[[Place, Readable], Destination],
         count: int,
         reuse: bool,
         ranks: Ranks,
@@ -29,7 +29,7 @@ class ReplicatedRoot(Destination):
 
         self._replicas = Replicas(place, ranks, count, reuse)
         root = self._root = make_root(self._replicas.place, self._replicas.root)
-        self.place, self.writer, self.fallbacks = root.place, root.writer, root.fallbacks
+        self.place, self.writer, self.mirrors = root.place, root.writer, root.mirrors
         # For a `Checkpointer` that is dropped without being closed. The writer outlives a save in flight.
         weakref.finalize(self.writer, self._replicas.close)
         if isinstance(root, MirroredRoot):
