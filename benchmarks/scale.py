@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.harness import options, report
 from benchmarks.harness.report import Target
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.engine.write.agree import Pool
 from tensorkeep.engine.write.job import Written, complete
 from tensorkeep.engine.write.outline import Outline, digest, outline
@@ -91,7 +91,7 @@ def plan_restore(folder, leader):
     # Only these exist, so opening any other fails.
     leader.save({rank: write_index(store, rank, ranks, leader.catalog) for rank in needed})
     start = time.perf_counter()
-    source, into = Native(store, manifest.decode(leader.manifest, "")), torch.empty(wanted.size)
+    source, into = NativeSource(store, manifest.decode(leader.manifest, "")), torch.empty(wanted.size)
     source.plan([Read(stored, wanted, into) for stored in source.tree().values()])
     return time.perf_counter() - start, len(source._indexes), len(needed)
 

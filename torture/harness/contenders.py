@@ -18,7 +18,12 @@ import tensorkeep as tk
 from torture.harness.state import State
 
 # These are imported at first use, which would be once in every fork.
-for _late in ("tensorkeep.api.functions", "tensorkeep.api.checkpointer", "tensorkeep.peers.replicas.team", "fsspec"):
+for _late in (
+    "tensorkeep.api.functions",
+    "tensorkeep.api.checkpointer",
+    "tensorkeep.peers.replicas.replicas",
+    "fsspec",
+):
     importlib.import_module(_late)
 
 

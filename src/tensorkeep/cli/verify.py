@@ -23,12 +23,12 @@ def verify(
     except CorruptError as error:
         found, findings = History(), {place.store.location: [str(error)]}
 
-    from tensorkeep.engine.read.native import Native
+    from tensorkeep.engine.read.native import NativeSource
 
     with output.progress("Verifying", sum(record.manifest.size for record in found.records)) as advance:
         for record in found.records:
             store = record.store(place.store)
-            problems = Native(store, record.manifest).verify(advance)
+            problems = NativeSource(store, record.manifest).verify(advance)
             if not (problems and roots.is_gone(record, place.store)):
                 findings[store.location] = problems
     if json:

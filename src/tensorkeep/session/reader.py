@@ -35,12 +35,12 @@ class CheckpointReader:
 
     def open(self) -> "Source":
         """A source of its own, which keeps nothing from earlier reads."""
-        from tensorkeep.engine.read.native import Native
-        from tensorkeep.engine.read.source import Sourcing
+        from tensorkeep.engine.read.native import NativeSource
+        from tensorkeep.engine.read.source import SourceProvider
 
-        if isinstance(self.store, Sourcing):
+        if isinstance(self.store, SourceProvider):
             return self.store.source(self.manifest)
-        return Native(self.store, self.manifest)
+        return NativeSource(self.store, self.manifest)
 
     @cached_property
     def source(self) -> "Source":

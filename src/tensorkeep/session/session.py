@@ -124,10 +124,10 @@ class Session:
             while True:
                 resources.savers.pop().arena.release()
 
-    def warm(self, size: int, pin: bool) -> None:
+    def warm(self, size: int, devices: Any) -> None:
         """Get staging memory ready for the first background save."""
         self._ranks()
-        self._saver(blocking=False).arena.warm(size, pin)
+        self._saver(blocking=False).arena.warm(size, devices)
 
     @property
     def cost(self) -> float | None:

@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 
 from tensorkeep.devices.arena import BLOCK, Arena
-from tensorkeep.engine import lossy
-from tensorkeep.engine.write import agree, layout
+from tensorkeep.engine.write import agree, layout, lossy
 from tensorkeep.engine.write.job import Earlier, Job, Staged
 from tensorkeep.engine.write.layout_cache import LayoutCache
 from tensorkeep.engine.write.transfer import Transfer

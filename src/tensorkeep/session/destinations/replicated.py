@@ -25,7 +25,7 @@ class ReplicatedRoot(Destination):
         is_saving: Callable[[], bool],
     ) -> None:
         # Late, since it needs gRPC.
-        from tensorkeep.peers.replicas.team import Replicas
+        from tensorkeep.peers.replicas.replicas import Replicas
 
         self._replicas = Replicas(place, ranks, count, reuse)
         root = self._root = make_root(self._replicas.place, self._replicas.root)
