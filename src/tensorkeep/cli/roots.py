@@ -4,11 +4,11 @@ import os
 from datetime import datetime
 from typing import Any
 
-from tensorkeep.api.listing import nothing_at
 from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign import locate
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Record
+from tensorkeep.session.reader import nothing_at
 from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Readable
 

@@ -1,11 +1,12 @@
 """The one way into the two pipelines, for a `Checkpointer`, the functions and the frameworks alike."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.restore import RestoreOptions
 from tensorkeep.engine.write.job import Job
 from tensorkeep.engine.write.save import SaveOptions, Saver
@@ -124,10 +125,11 @@ class Session:
             while True:
                 resources.savers.pop().arena.release()
 
-    def warm(self, size: int, devices: Any) -> None:
+    def warm(self, size: int, devices: Sequence[Device]) -> None:
         """Get staging memory ready for the first background save."""
         self._ranks()
-        self._saver(blocking=False).arena.warm(size, devices)
+        savers = self._resources.get().savers
+        (savers[0] if savers else self._saver(blocking=False)).arena.warm(size, devices)
 
     @property
     def cost(self) -> float | None:
