@@ -1,6 +1,7 @@
 """Values that are stored as a few dense tensors and a description: arrays, sparse tensors, generators."""
 
 import random
+import struct
 import warnings
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired, TypedDict
@@ -9,8 +10,9 @@ import msgspec
 import numpy as np
 import torch
 
+from tensorkeep.compat import composites
 from tensorkeep.errors import CorruptError
-from tensorkeep.format import dtypes
+from tensorkeep.format import dtypes, generators
 from tensorkeep.format.boxes import Shape
 
 _SPARSE_PARTS = {
@@ -23,7 +25,6 @@ _BIT_GENERATORS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
 }
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +47,19 @@ def take_apart(value: object) -> Composite | None:
         data = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         about = {"dtype": np.lib.format.dtype_to_descr(value.dtype), "shape": value.shape}
         return Composite("array", about, {"bytes": torch.from_numpy(data)})
+    return _take_generator_apart(value) if isinstance(value, generators.Generator) else None
+
+
+def _take_generator_apart(value: generators.Generator) -> Composite | None:
+    if isinstance(value, random.Random) and type(value) is not random.Random:
+        return None
+    state = generators.state_of(value, packed=False)
     if isinstance(value, torch.Generator):
-        state = value.get_state().numpy().tobytes()
         return Composite("torch.Generator", {"device": value.device, "state": state}, {})
-    if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
-        return Composite("numpy.Generator", {"state": _listed(value.bit_generator.state)}, {})
-    if isinstance(value, np.random.RandomState) and type(value._bit_generator).__name__ in _BIT_GENERATORS:
-        return Composite("numpy.RandomState", {"state": _listed(value.get_state(legacy=False))}, {})
-    if type(value) is random.Random:
-        return Composite("random.Random", {"state": value.getstate()}, {})
-    return None
+    if isinstance(value, random.Random):
+        return Composite("random.Random", {"state": state}, {})
+    kind = "numpy.Generator" if isinstance(value, np.random.Generator) else "numpy.RandomState"
+    return Composite(kind, {"state": state}, {}) if state.get("bit_generator") in _BIT_GENERATORS else None
 
 
 def _take_tensor_apart(tensor: torch.Tensor) -> Composite | None:
@@ -63,7 +67,7 @@ def _take_tensor_apart(tensor: torch.Tensor) -> Composite | None:
     about: dict[str, Any] = {"shape": tuple(tensor.shape)}
     if layout == "sparse_coo":
         about["coalesced"] = tensor.is_coalesced()
-        return Composite(layout, about, {"indices": tensor._indices(), "values": tensor._values()})
+        return Composite(layout, about, composites.coo_parts(tensor))
     if layout in _SPARSE_PARTS:
         return Composite(layout, about, {p: getattr(tensor.detach(), p)() for p in _SPARSE_PARTS[layout]})
     if not tensor.is_quantized or tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
@@ -75,12 +79,6 @@ def _take_tensor_apart(tensor: torch.Tensor) -> Composite | None:
         about["axis"] = tensor.q_per_channel_axis()
         parts |= {"scales": tensor.q_per_channel_scales(), "zero_points": tensor.q_per_channel_zero_points()}
     return Composite("quantized", about, parts)
-
-
-def _listed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _listed(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 class _Shaped(TypedDict):
@@ -156,7 +154,7 @@ def assemble(composite: Composite) -> Any:
     """The value that `composite` describes. Its parts are tensors by now."""
     try:
         return _assemble(composite.kind, composite.about, composite.parts)
-    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
         raise CorruptError(f"a stored {composite.kind} is not valid: {error}") from None
 
 
@@ -179,28 +177,25 @@ def _assemble(kind: str, about: dict[str, Any], parts: dict[str, torch.Tensor]) 
             )
     if kind == "quantized":
         if "axis" in about:
-            return torch._make_per_channel_quantized_tensor(
+            return composites.per_channel_quantized(
                 parts["values"], parts["scales"], parts["zero_points"], about["axis"]
             )
-        return torch._make_per_tensor_quantized_tensor(parts["values"], about["scale"], about["zero_point"])
+        return composites.per_tensor_quantized(parts["values"], about["scale"], about["zero_point"])
     return _generator(kind, about)
 
 
 def _generator(kind: str, about: dict[str, Any]) -> Any:
     state = about["state"]
+    made: generators.Generator
     if kind == "torch.Generator":
-        state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
-        usable = about["device"].type == "cpu" or torch.accelerator.is_available()
         # Without its device there can be no generator, but the rest of the checkpoint should load.
-        return torch.Generator(about["device"]).set_state(state) if usable else state
-    if kind == "random.Random":
-        python = random.Random(0)
-        python.setstate(state)
-        return python
-    bits = _BIT_GENERATORS[state["bit_generator"]](0)
-    if kind == "numpy.RandomState":
-        legacy = np.random.RandomState(bits)
-        legacy.set_state(state)
-        return legacy
-    bits.state = state
-    return np.random.Generator(bits)
+        if about["device"].type != "cpu" and not torch.accelerator.is_available():
+            return generators.byte_tensor(state)
+        made = torch.Generator(about["device"])
+    elif kind == "random.Random":
+        made = random.Random(0)
+    else:
+        bits = _BIT_GENERATORS[state["bit_generator"]](0)
+        made = np.random.RandomState(bits) if kind == "numpy.RandomState" else np.random.Generator(bits)
+    generators.set_state(made, state)
+    return made

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tensorkeep.compat import modules
 from tensorkeep.format import paths, tree, values
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
@@ -18,8 +19,8 @@ def merge(first: Tree, second: Tree) -> Tree:
             merged[key] = merge(merged[key], item)
     if tree.is_optimizer(first) and tree.is_optimizer(second):
         merged["param_groups"] = _merge_groups(first["param_groups"], second["param_groups"])
-    if hasattr(first, "_metadata") and hasattr(second, "_metadata"):
-        vars(merged)["_metadata"] = second._metadata | first._metadata
+    if (ours := modules.versions(first)) is not None and (theirs := modules.versions(second)) is not None:
+        modules.set_versions(merged, theirs | ours)
     return merged
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from tensorkeep.compat import composites
 from tensorkeep.format import paths
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
@@ -37,7 +38,7 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
 
 
 class Read(msgspec.Struct, frozen=True, gc=False):
-    """A wish for one box of a stored tensor. `into` has the box's size, and any dtype, strides and device."""
+    """A request for one box of a stored tensor. `into` has the box's size, and any dtype, strides and device."""
 
     stored: Stored
     box: Box
@@ -47,7 +48,7 @@ class Read(msgspec.Struct, frozen=True, gc=False):
 class OnDemand(torch.Tensor):
     """A tensor on the meta device that can be saved: its bytes are fetched as the save gets to them."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = composites.NO_TORCH_FUNCTION
     # Fills the memory with the tensor's bytes from the given one on.
     fetch: Callable[[int, memoryview], None]
 

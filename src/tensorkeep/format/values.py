@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from tensorkeep.compat import modules
 from tensorkeep.errors import CheckpointError, CorruptError, UnsupportedError
 from tensorkeep.format import composite, paths, scalars
 from tensorkeep.format.composite import Composite
@@ -141,8 +142,7 @@ def _pack_set(value: Any, keys: Keys, depth: int, hook: Hook) -> list[Any]:
 
 
 def _pack_ordered(value: Any, keys: Keys, depth: int, hook: Hook) -> list[Any]:
-    # A module's state_dict() carries its children's versions in this attribute.
-    metadata = _pack(getattr(value, "_metadata", None), (*keys, "_metadata"), depth, hook)
+    metadata = _pack(modules.versions(value), (*keys, "_metadata"), depth, hook)
     return ["OrderedDict", metadata, *_pack_pairs(value, keys, depth, hook)]
 
 
@@ -214,7 +214,7 @@ def _unpack(node: Any, depth: int, tensor: Callable[[str], Any]) -> Any:
         case "OrderedDict":
             ordered = OrderedDict(_pairs(items[1:]))
             if items[0] is not None:
-                vars(ordered)["_metadata"] = items[0]
+                modules.set_versions(ordered, items[0])
             return ordered
         case "composite":
             if any(part[0] != "tensor" for part in node[4::2]):

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from tensorkeep.compat.sharding import local
 from tensorkeep.format import boxes, composite, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import Read, Stored
 from tensorkeep.state.selection import HOLE
-from tensorkeep.state.sharded import local
 
 MapLocation = torch.device | str | int | None
 
@@ -47,7 +47,7 @@ if sys.platform == "linux":
 
 
 class Allocator:
-    """Makes the tensors, and collects the reads that fill them."""
+    """Makes the tensors, and collects the reads that fill them. Only the thread that restores touches it."""
 
     def __init__(self, check: Callable[[Stored], None]) -> None:
         self.reads: list[Read] = []

@@ -3,24 +3,47 @@
 import copy
 import enum
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.devices import generators
 from tensorkeep.format import tree, values
-from tensorkeep.format.composite import GENERATORS
+from tensorkeep.format.paths import Keys
+from tensorkeep.state.selection import HOLE
 
 
 def stored_key(key: Any) -> Any:
     return key.value if isinstance(key, enum.Enum) else key
 
 
+def children(node: Any) -> Iterable[tuple[Hashable, Any]]:
+    """The keys and items of a container or record. Plain scalars in a sequence are left out if it has nothing else."""
+    return tree.children(values.fields(node) or (tuple(node) if isinstance(node, tuple) else node)) or ()
+
+
 def holds(node: Any, wanted: Callable[[Any], bool]) -> bool:
     """Whether a value that `wanted` accepts is anywhere in the container `node`."""
-    node = values.fields(node) or (tuple(node) if isinstance(node, tuple) else node)
-    return any(wanted(item) or holds(item, wanted) for _, item in tree.children(node) or ())
+    return any(wanted(item) or holds(item, wanted) for _, item in children(node))
+
+
+def at(node: Any, keys: Keys) -> Any:
+    """The stored value for the live one at `keys`, or `HOLE`."""
+    for key in map(stored_key, keys):
+        if isinstance(node, dict):
+            node = node.get(key, HOLE)
+        else:
+            node = node[key] if type(node) in tree.SEQUENCES and key in range(len(node)) else HOLE
+    return node
+
+
+def typed_keys(template: Any) -> dict[Hashable, Hashable]:
+    """Keys that are stored as plain data, by that data."""
+    kinds = {type(key) for key in template if isinstance(key, enum.Enum)}
+    members = {member.value: member for kind in kinds for member in kind}
+    plain = {key for key in template if not isinstance(key, enum.Enum)}
+    records = {key: key for key in template if hasattr(key, "_fields")}
+    return {data: key for data, key in members.items() if data not in plain} | records
 
 
 def sequence(kind: Any, items: list[Any]) -> Any:
@@ -51,8 +74,6 @@ def overwrite(live: Any, value: Any) -> Any:
         isinstance(live, np.ndarray) and live.flags.writeable and (live.shape, live.dtype) == (value.shape, value.dtype)
     ):
         live[...] = value
-    elif isinstance(live, GENERATORS):
-        generators.set_state(live, generators.state_of(value))
     else:
         return value
     return live

@@ -1,8 +1,5 @@
 """The optimizer fence: `step()` waits until what a save has left for later is copied."""
 
-import os
-import sys
-import traceback
 from collections.abc import Iterable
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -10,17 +7,15 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorkeep.runtime import forks
 from tensorkeep.state import wrappers
-from tensorkeep.state.survey import Survey
+from tensorkeep.state.modules import ModuleView
 
 
 class Copy(Protocol):
     def wait_until_copied(self) -> None:
         """Return once the live tensors may change."""
 
-
-# The frame that torch puts around every optimizer's `step()`.
-_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 _pending: WeakKeyDictionary[Optimizer, list[Copy]] = WeakKeyDictionary()
 
@@ -40,7 +35,7 @@ def can_defer(optimizer: Optimizer) -> bool:
     )
 
 
-def quiet_parameters(survey: Survey, optimizers: Iterable[Optimizer]) -> set[int]:
+def quiet_parameters(views: Iterable[ModuleView], optimizers: Iterable[Optimizer]) -> set[int]:
     """The ids of the parameters that nothing but a fenced `step()` changes."""
     quiet: set[int] = set()
     restless: set[int] = set()
@@ -48,16 +43,11 @@ def quiet_parameters(survey: Survey, optimizers: Iterable[Optimizer]) -> set[int
         # A partitioned optimizer also receives parameters from other ranks.
         safe = can_defer(optimizer) and not wrappers.is_partitioned(optimizer)
         (quiet if safe else restless).update(id(p) for g in optimizer.param_groups for p in g["params"])
-    for _, entry in survey.entries:
-        for _, part in survey.view(entry).parts if isinstance(entry, nn.Module) else ():
+    for view in views:
+        for _, part in view.parts:
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
                 restless.add(id(part.weight))
     return quiet - restless
-
-
-def is_inside_step() -> bool:
-    """A save from a closure or a hook has passed the fence already."""
-    return any(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def hold(optimizers: Iterable[Optimizer], copy: Copy) -> None:
@@ -87,10 +77,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         copy.wait_until_copied()
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     for copies in _pending.values():
         copies.clear()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_in_child)

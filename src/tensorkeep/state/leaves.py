@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import nn
 
+from tensorkeep.compat import sharding
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes, header, paths
 from tensorkeep.format.boxes import Shape
@@ -50,6 +51,8 @@ class Use(msgspec.Struct, frozen=True, gc=False):
 
 
 class Leaf(msgspec.Struct, gc=False):
+    """One tensor of a save. It no longer changes once the capture is over, and then any thread may read it."""
+
     name: str
     dtype: torch.dtype
     shape: Shape
@@ -63,7 +66,10 @@ class Leaf(msgspec.Struct, gc=False):
 
 
 class Leaves:
-    """`add` runs for every tensor while training waits, so it asks torch as little as it can."""
+    """The leaves of one save, collected by the thread that calls it.
+
+    `add` runs for every tensor while training waits, so it asks torch as little as it can.
+    """
 
     def __init__(self) -> None:
         self.by_name: dict[str, Leaf] = {}
@@ -76,9 +82,12 @@ class Leaves:
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
         """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
-        is_whole = type(value) in sharded.PLAIN or _is_whole(value, keys)
-        if type(value) is not Sharded and not _is_dense(value, keys):
-            return value
+        is_whole = type(value) in sharding.PLAIN or _is_whole(value, keys)
+        if type(value) is not Sharded:
+            if type(value) not in sharding.PLAIN or value.is_nested:
+                check_form(value, keys)
+            if not is_dense(value):
+                return value
         address = value.data_ptr() if is_whole else 0
         identity: Hashable = address or -id(value)
         if (seen := self._seen.get(identity)) and address and tie_key(seen[1]) != tie_key(value):
@@ -93,13 +102,13 @@ class Leaves:
         if is_whole:
             box = boxes.whole(tuple(value.shape))
             role, split, shards, shape = Role.PER_RANK if is_per_rank else use.role, None, [(box, value)], box.size
-            size = value.nbytes if address else _size(shards, name)
+            size = value.nbytes if address else _size(shards, keys)
         elif is_per_rank:
             raise UnsupportedError(f"{name} is sharded over ranks, so it cannot also be in a PerRank.")
         else:
             parts = value if isinstance(value, Sharded) else sharded.of_dtensor(value, name)
             role, split, shards, shape = Role.SHARDED, parts.split, parts.shards, parts.shape
-            size = _size(shards, name)
+            size = _size(shards, keys)
         if deferred := deferred and size >= _DEFER_FROM and (shards[0][1].is_cpu or shards[0][1].is_cuda):
             # An alias holds on to the memory, should the owner be given other memory in the meantime.
             shards = [(box, tensor.detach()) for box, tensor in shards]
@@ -120,29 +129,37 @@ class Leaves:
 
 
 def _is_whole(value: Any, keys: Keys) -> bool:
-    """Whether a value of a special type is not sharded. Raises for the types that cannot be stored at all."""
-    if isinstance(value, Sharded) or sharded.is_dtensor(value):
-        return False
+    """Whether a value of a special type is not sharded."""
     if nn.parameter.is_lazy(value):
         raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
-    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    return not (isinstance(value, Sharded) or sharding.is_dtensor(value))
+
+
+def check_form(tensor: torch.Tensor, keys: Keys) -> None:
+    """Refuse a tensor whose elements can be neither saved nor restored."""
+    kind = type(tensor)
+    is_known = kind in sharding.PLAIN or sharding.is_dtensor(tensor)
+    if not is_known and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UnsupportedError(
-            f"{paths.join(keys)} is a {type(value).__name__}, which keeps its data in a form of its own. "
+            f"{paths.join(keys)} is a {kind.__name__}, which keeps its data in a form of its own. "
             "Convert it to a plain tensor."
         )
-    return True
-
-
-def _is_dense(tensor: torch.Tensor, keys: Keys) -> bool:
     if tensor.is_nested:
         raise UnsupportedError(f"{paths.join(keys)} is a nested tensor. Store the list from unbind().")
+
+
+def check_memory(tensor: torch.Tensor, keys: Keys) -> None:
+    if not tensor.data_ptr() and tensor.nbytes and not isinstance(tensor, OnDemand):
+        raise UnsupportedError(f"{paths.join(keys)} has no data: it is on the meta device, or its memory was freed.")
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_quantized
 
 
-def _size(shards: Shards, name: str) -> int:
+def _size(shards: Shards, keys: Keys) -> int:
     for _, tensor in shards:
-        if not tensor.data_ptr() and tensor.nbytes and not isinstance(tensor, OnDemand):
-            raise UnsupportedError(f"{name} has no data: it is on the meta device, or its memory was freed.")
+        check_memory(tensor, keys)
     return sum(tensor.nbytes for _, tensor in shards)
 
 

@@ -8,10 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tensorkeep.state import fsdp1, wrappers
-from tensorkeep.state.sharded import Window, local
+from tensorkeep.compat import modules, sharding
+from tensorkeep.compat.sharding import Window, local
+from tensorkeep.state import wrappers
+from tensorkeep.state.sharded import Sharded, of_window
 
-EXTRA_STATE = "_extra_state"
+
+class Original(NamedTuple):
+    """A parameter as it was declared, whose values are now in a flat tensor."""
+
+    # The modules and attribute names that it had: more than one if it was tied.
+    places: list[tuple[nn.Module, str]]
+    value: Sharded
+    # What an optimizer is given in its stead, and where in that it lies.
+    parameter: torch.Tensor
+    window: Window
 
 
 class Declared(NamedTuple):
@@ -24,14 +35,19 @@ class Declared(NamedTuple):
 
 
 class ModuleView:
-    def __init__(self, module: nn.Module, held: Sequence[fsdp1.Original] = ()) -> None:
+    """Holds a module's `state_dict()` for one save or restore, on the calling thread."""
+
+    def __init__(self, module: nn.Module, held: Sequence[Original] = ()) -> None:
         """`held` are the parameters whose values something outside the module keeps."""
         self.module = wrappers.unwrap(module)
         walked = list(wrappers.walk(module))
         self.parts = [(prefix, part) for prefix, part in walked if not wrappers.inner_name(part)]
         self._wrapped = len(walked) > len(self.parts)
-        flattened = [part for _, part in walked if self._wrapped and wrappers.is_a(part, wrappers.FSDP1)]
-        self._originals = [*held, *fsdp1.originals(flattened)]
+        flattened = [part for _, part in walked if self._wrapped and wrappers.is_a(part, modules.FSDP1)]
+        self._originals = [*held] + [
+            Original(p.places, of_window(p.in_shard, p.shard), p.parameter, p.in_parameter)
+            for p in sharding.flattened(flattened)
+        ]
         self.is_flattened = bool(flattened or held)
         self._raw_keys: dict[str, str] = {}
         self._raw_metadata: dict[str, Any] = {}
@@ -43,12 +59,12 @@ class ModuleView:
             return self._flattened_values()
         with torch.no_grad():
             raw = self._state_dict()
-        self._raw_metadata = getattr(raw, "_metadata", {})
+        self._raw_metadata = modules.versions(raw, {})
         if not self._wrapped:
             return raw
         self._raw_keys = {self._plain(key): key for key in raw}
         plain = OrderedDict((key, raw[raw_key]) for key, raw_key in self._raw_keys.items())
-        vars(plain)["_metadata"] = OrderedDict((self._plain(k), v) for k, v in self._raw_metadata.items())
+        modules.set_versions(plain, OrderedDict((self._plain(k), v) for k, v in self._raw_metadata.items()))
         return plain
 
     def _plain(self, key: str) -> str:
@@ -60,7 +76,7 @@ class ModuleView:
         # An override need not take `keep_vars`.
         raw = self.module.state_dict()
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
-        values = _with_metadata(getattr(raw, "_metadata", None))
+        values = _with_metadata(modules.versions(raw))
         for key, value in raw.items():
             same = key in parameters and isinstance(value, torch.Tensor) and _alias(parameters[key], value)
             values[key] = parameters[key] if same else value
@@ -73,12 +89,12 @@ class ModuleView:
                 flat[id(owner)][name] = original.value
         values = _with_metadata()
         for prefix, part in self.parts:
-            own = {n: p for n, p in part._parameters.items() if n != "_flat_param"} | flat[id(part)]
-            own |= {n: b for n, b in part._buffers.items() if n not in part._non_persistent_buffers_set}
+            own = {n: p for n, p in modules.parameters(part).items() if n != sharding.FLAT_PARAMETER} | flat[id(part)]
+            own |= modules.persistent_buffers(part)
             values.update((prefix + name, value) for name, value in own.items() if value is not None)
-            if overrides(part, "get_extra_state"):
-                values[prefix + EXTRA_STATE] = part.get_extra_state()
-            vars(values)["_metadata"][prefix[:-1]] = {"version": part._version}
+            if modules.overrides(part, "get_extra_state"):
+                values[prefix + modules.EXTRA_STATE] = part.get_extra_state()
+            modules.versions(values)[prefix[:-1]] = {"version": modules.version(part)}
         return values
 
     def declared(self) -> Iterator[Declared]:
@@ -90,10 +106,10 @@ class ModuleView:
             prefixes = {id(part): prefix for prefix, part in reversed(self.parts)}
             for original in self._originals:
                 owner, name = original.places[0]
-                seen.update((id(original.parameter), id(owner._parameters.get(name))))
+                seen.update((id(original.parameter), id(modules.parameters(owner).get(name))))
                 yield Declared(prefixes[id(owner)] + name, original.parameter, owner, original.window)
         for prefix, part in self.parts:
-            for name, parameter in part._parameters.items():
+            for name, parameter in modules.parameters(part).items():
                 if parameter is not None and id(parameter) not in seen:
                     seen.add(id(parameter))
                     yield Declared(prefix + name, parameter, part)
@@ -102,8 +118,8 @@ class ModuleView:
         """Hand `values` to the module's own loading code. Returns its missing and unexpected keys."""
         if self.is_flattened:
             for prefix, part in self.parts:
-                if prefix + EXTRA_STATE in values:
-                    part.set_extra_state(values[prefix + EXTRA_STATE])
+                if prefix + modules.EXTRA_STATE in values:
+                    part.set_extra_state(values[prefix + modules.EXTRA_STATE])
             return [], []
         versions = dict(self._raw_metadata)
         for key in versions:
@@ -126,13 +142,9 @@ class ModuleView:
         return f"{places[-1]}.{name}".removeprefix(".") if places else key
 
 
-def overrides(module: nn.Module, method: str) -> bool:
-    return getattr(type(module), method) is not getattr(nn.Module, method)
-
-
 def _with_metadata(metadata: Any = None) -> OrderedDict[str, Any]:
     values: OrderedDict[str, Any] = OrderedDict()
-    vars(values)["_metadata"] = OrderedDict() if metadata is None else metadata
+    modules.set_versions(values, OrderedDict() if metadata is None else metadata)
     return values
 
 

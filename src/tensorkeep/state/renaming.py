@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+from tensorkeep.compat import modules
 from tensorkeep.errors import MismatchError
 from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
@@ -27,6 +28,8 @@ class _Move(NamedTuple):
 
 
 class Renaming:
+    """The `rename` of one read, and what it has moved, for the thread that reads."""
+
     def __init__(self, rename: Rename) -> None:
         is_prefixes = isinstance(rename, Mapping) and all(isinstance(p, str) for pair in rename.items() for p in pair)
         if not (rename is None or is_prefixes or callable(rename)):
@@ -125,7 +128,7 @@ def rename_parameters(optimizer: Tree, names: Mapping[Any, Any]) -> Tree:
 
 def _versions(module: Any, old: str, new: str) -> dict[str, Any]:
     """The `_metadata` of the modules that hold the key `old`, up to the first one that is named otherwise."""
-    metadata, found = getattr(module, "_metadata", None), {}
+    metadata, found = modules.versions(module), {}
     while isinstance(metadata, dict) and old and new:
         (old, _, old_name), (new, _, new_name) = old.rpartition("."), new.rpartition(".")
         if old_name != new_name:
@@ -163,8 +166,8 @@ def _position(key: Hashable) -> int:
 
 def _with_versions(node: Tree, versions: dict[str, Any]) -> Tree:
     module = node if isinstance(node, OrderedDict) else OrderedDict(node)
-    known = getattr(module, "_metadata", {})
+    known = modules.versions(module, {})
     if any(known.get(name) != version for name, version in versions.items()):
         # Not in place: the tree that this came from shares it.
-        vars(module)["_metadata"] = OrderedDict(known) | versions
+        modules.set_versions(module, OrderedDict(known) | versions)
     return module

@@ -24,7 +24,10 @@ def _compile(patterns: Patterns) -> list[Pattern]:
 
 
 class Selection:
-    """Patterns speak of wanted paths: renaming comes first."""
+    """The patterns of one read, and which of them have matched, for the thread that reads.
+
+    Patterns speak of wanted paths: renaming comes first.
+    """
 
     def __init__(self, only: Patterns = None, skip: Patterns = None, rename: Rename = None) -> None:
         self.only, self._skip, self.renaming = _compile(only), _compile(skip), Renaming(rename)

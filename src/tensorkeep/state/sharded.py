@@ -1,19 +1,18 @@
 """Live tensors of which this rank holds a part."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from tensorkeep.compat.sharding import Window, is_box, local
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Mesh, Shape
 
 Shards = list[tuple[Box, torch.Tensor]]
 
-PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _meshes: WeakKeyDictionary[Any, tuple[Mesh, Any]] = WeakKeyDictionary()
 
 
@@ -38,35 +37,12 @@ class Sharded:
     split: Split | None = None
 
 
-@dataclass(frozen=True)
-class Window:
-    """Elements `start` to `start + count` of a global tensor, held from `offset` on in a flat one."""
-
-    shape: Shape
-    start: int
-    count: int
-    offset: int = 0
-
-    def view(self, flat: torch.Tensor) -> Sharded:
-        flat, shards, at = flat.detach().view(-1), [], self.offset
-        for box in boxes.whole(self.shape).runs(self.start, self.start + self.count):
-            shards.append((box, flat[at : at + box.volume].view(box.size)))
-            at += box.volume
-        return Sharded(self.shape, flat.dtype, shards)
-
-
-def is_dtensor(value: object) -> bool:
-    if type(value) in PLAIN:
-        return False
-    # Importing it takes most of a second, and nobody has one before that.
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """The memory that this rank has of `tensor`."""
-    part: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return part
+def of_window(window: Window, flat: torch.Tensor) -> Sharded:
+    flat, shards, at = flat.detach().view(-1), [], window.offset
+    for box in boxes.whole(window.shape).runs(window.start, window.start + window.count):
+        shards.append((box, flat[at : at + box.volume].view(box.size)))
+        at += box.volume
+    return Sharded(window.shape, flat.dtype, shards)
 
 
 def mesh_device(tensor: Any) -> torch.device:
@@ -110,7 +86,7 @@ def _cuts(placements: Any, mesh: Mesh, path: str) -> tuple[tuple[int, int], ...]
         while parts < wanted and at < len(cuts):
             parts *= mesh.shape[cuts[at][0]] if cuts[at][1] == placement.dim else 1
             at += 1
-        if parts != wanted or type(placement).__name__ not in ("Shard", "_StridedShard"):
+        if parts != wanted or not is_box(placement):
             raise UnsupportedError(
                 f"{path} has the placement {placement!r}, under which a rank does not hold one box of it. "
                 "Redistribute it to Shard or Replicate."

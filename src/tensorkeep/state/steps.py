@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.optim import SGD, Optimizer
 
+from tensorkeep.compat import composites
+from tensorkeep.compat.optimizers import gradient_version
+from tensorkeep.compat.sharding import local
 from tensorkeep.state import fence
-from tensorkeep.state.sharded import local
 
 _Mark = tuple[weakref.ref[torch.Tensor], int]
 
@@ -25,7 +27,9 @@ def _ends(optimizer: Optimizer) -> Iterator[torch.Tensor]:
                 yield grad
 
 
-class Steps:
+class StepWatcher:
+    """Hooks on the optimizers of one `Checkpointer`. The training thread calls it, also from within `step()`."""
+
     def __init__(self, on_step: Callable[[], None]) -> None:
         self._on_step = on_step
         self._used: dict[Optimizer, list[_Mark]] = {}
@@ -48,7 +52,7 @@ class Steps:
     def has_pending_gradients(self) -> bool:
         for optimizer, used in self._used.items():
             for grad in _ends(optimizer):
-                is_new = not any(seen() is grad and version == grad._version for seen, version in used)
+                is_new = not any(seen() is grad and version == gradient_version(grad) for seen, version in used)
                 # Zeros have been cleared.
                 if is_new and _sample(grad).any():
                     return not self._has_overflow()
@@ -65,8 +69,11 @@ class Steps:
         self._used.clear()
 
 
+Steps = StepWatcher
+
+
 def _values(grad: torch.Tensor) -> torch.Tensor:
-    return grad._values() if grad.is_sparse else local(grad)
+    return composites.coo_parts(grad)["values"] if grad.is_sparse else local(grad)
 
 
 def _sample(grad: torch.Tensor) -> torch.Tensor:
@@ -75,10 +82,10 @@ def _sample(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _marks(optimizer: Optimizer) -> list[_Mark]:
-    return [(weakref.ref(grad), grad._version) for grad in _ends(optimizer)]
+    return [(weakref.ref(grad), gradient_version(grad)) for grad in _ends(optimizer)]
 
 
-def _hook(steps: weakref.ref[Steps]) -> Callable[..., None]:
+def _hook(steps: weakref.ref[StepWatcher]) -> Callable[..., None]:
     # Weak, so that an optimizer does not keep a forgotten Checkpointer, and its lock, alive.
     def after_step(optimizer: Optimizer, *_: object) -> None:
         if watcher := steps():

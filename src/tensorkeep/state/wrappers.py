@@ -7,44 +7,32 @@ from typing import Any
 
 from torch import nn
 
-FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
-
-# The attribute that holds the wrapped module.
-_MODULE_WRAPPERS = {
-    "torch.nn.parallel.data_parallel.DataParallel": "module",
-    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
-    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
-    FSDP1: "_fsdp_wrapped_module",
-    "fairscale.nn.data_parallel.sharded_ddp.ShardedDataParallel": "module",
-    "lightning.fabric.wrappers._FabricModule": "_forward_module",
-    "lightning_fabric.wrappers._FabricModule": "_forward_module",
-}
+from tensorkeep.compat import modules, optimizers
 
 # Nobody gives a child one of these names. A child called `module` is common enough.
-_TELLING_NAMES = frozenset(name for name in _MODULE_WRAPPERS.values() if name.startswith("_"))
+_TELLING_NAMES = frozenset(name for name in modules.WRAPPERS.values() if name.startswith("_"))
 PARALLEL = "module."
-
-# The attribute that holds the optimizer or scheduler that these hand their calls to.
-_STAND_INS = {
-    "accelerate.optimizer.AcceleratedOptimizer": "optimizer",
-    "accelerate.scheduler.AcceleratedScheduler": "scheduler",
-    "lightning.fabric.wrappers._FabricOptimizer": "optimizer",
-    "lightning_fabric.wrappers._FabricOptimizer": "optimizer",
-    "lightning.pytorch.core.optimizer.LightningOptimizer": "optimizer",
-    "pytorch_lightning.core.optimizer.LightningOptimizer": "optimizer",
-}
-
-# These keep all parameter groups, and in `.optim` an optimizer of this rank's share.
-_PARTITIONED_OPTIMIZERS = (
-    "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer",
-    "fairscale.optim.oss.OSS",
-)
 
 
 @dataclass(frozen=True)
 class PerRank:
-    """Marks a module, optimizer or tensor that differs by rank on purpose. Each rank's is stored."""
+    """Marks a module, optimizer or tensor that differs by rank on purpose, so that each rank's is stored.
+
+    Without it, a parameter that is not sharded counts as a replica, and only one copy is written. On the same number
+    of ranks, each rank gets its own value back. On another number, every rank gets rank 0's, and `Restored.inexact`
+    lists the paths.
+
+    Args:
+        obj: What this rank holds. It may be anything that a state can hold, and is restored as it would be there.
+
+    Raises:
+        UnsupportedError: From a save, if `obj` has a tensor that is sharded over the ranks, such as a `DTensor`.
+
+    Example:
+        >>> expert = torch.nn.Linear(8, 8)  # another one on each rank
+        >>> tk.save({"expert": tk.PerRank(expert)}, "checkpoint")
+        >>> tk.restore({"expert": tk.PerRank(expert)}, "checkpoint")
+    """
 
     obj: Any
 
@@ -61,7 +49,7 @@ def is_a(value: object, *names: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _inner_name(kind: type) -> str | None:
-    return next((inner for name, inner in _MODULE_WRAPPERS.items() if name in _lineage(kind)), None)
+    return next((inner for name, inner in modules.WRAPPERS.items() if name in _lineage(kind)), None)
 
 
 def inner_name(module: object) -> str | None:
@@ -80,7 +68,7 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
     """Every module below `module`, wrappers too, with the prefix that it would have without wrappers."""
     yield prefix, module
     inner = inner_name(module)
-    for name, child in module._modules.items():
+    for name, child in modules.children(module).items():
         # Fabric's wrapper holds its module twice.
         if child is not None and inner in (None, name):
             yield from walk(child, prefix if inner else f"{prefix}{name}.")
@@ -94,7 +82,7 @@ def plain_key(module: Any, key: str) -> str:
             module = getattr(module, inner)
         if not inner:
             kept.append(part)
-        module = getattr(module, "_modules", {}).get(part)
+        module = modules.children(module).get(part)
     return ".".join(kept)
 
 
@@ -106,12 +94,12 @@ def plain_name(name: str) -> str:
 def bare(value: object) -> Any:
     """The optimizer or scheduler behind a framework's stand-in. Anything else as it is."""
     kind: type = type(value)
-    names = _lineage(kind).intersection(_STAND_INS)
-    return bare(getattr(value, _STAND_INS[min(names)])) if names else value
+    names = _lineage(kind).intersection(optimizers.STAND_INS)
+    return bare(getattr(value, optimizers.STAND_INS[min(names)])) if names else value
 
 
 def is_partitioned(optimizer: object) -> bool:
-    return is_a(bare(optimizer), *_PARTITIONED_OPTIMIZERS)
+    return is_a(bare(optimizer), *optimizers.PARTITIONED)
 
 
 def is_stateful(value: object) -> bool:

@@ -15,7 +15,9 @@ from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector
 from tensorkeep.state import allocate, fence, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
-from tensorkeep.state.fit import Match, Report, Tie
+from tensorkeep.state.match import Match
+from tensorkeep.state.matching import Tie
+from tensorkeep.state.report import Report
 from tensorkeep.state.selection import Patterns, Rename, Selection
 
 # Stands for the global generators in reports.
@@ -24,6 +26,8 @@ GENERATORS = "rng"
 
 @dataclass(frozen=True)
 class RestoreOptions:
+    """The arguments of a restore, checked when it is made."""
+
     strict: bool = True
     only: Patterns = None
     skip: Patterns = None
@@ -44,10 +48,13 @@ class RestoreOptions:
 
 
 class Restore:
-    """One attempt. Damage on any rank is a `CorruptError` on all, after which the exchange can go on."""
+    """One restore, on the calling thread. Each `run` tries one checkpoint.
 
-    def __init__(self, state: dict[Any, Any], wishes: RestoreOptions, exchange: Exchange) -> None:
-        self._state, self._wishes, self._exchange = state, wishes, exchange
+    Damage on any rank is a `CorruptError` on all, after which the exchange can go on.
+    """
+
+    def __init__(self, state: dict[Any, Any], options: RestoreOptions, exchange: Exchange) -> None:
+        self._state, self._options, self._exchange = state, options, exchange
         # Whether any attempt has begun to write to the live tensors, and how much the last one read.
         self.has_written = False
         self.size = 0
@@ -63,8 +70,8 @@ class Restore:
 
     def _restore(self, open_source: Callable[[], Source], is_foreign: bool) -> tuple[Report, dict[str, Any] | None]:
         """Also returns the generators' states. All else is freed on return, before the collector can go through it."""
-        wishes, exchange = self._wishes, self._exchange
-        selection, device = wishes.selection(), allocate.device_of(wishes.map_location)
+        options, exchange = self._options, self._exchange
+        selection, device = options.selection(), allocate.device_of(options.map_location)
         with self._together():
             source = open_source()
             match = Match(
@@ -74,9 +81,9 @@ class Restore:
             for tie in match.ties:
                 if not _holds(tie, source):
                     report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
-            states = self._generators(source, selection, report, is_foreign) if wishes.rng else None
+            states = self._generators(source, selection, report, is_foreign) if options.rng else None
         self._agree(report)
-        match.check(source.location, wishes.strict)
+        match.check(source.location, options.strict)
         with self._together():
             self.size = sum(read.into.nbytes for read in match.reads)
             self._fill(source, match.reads, match.written)
@@ -113,7 +120,7 @@ class Restore:
         rank = self._exchange.rank
         states = source.generators(rank if rank < source.ranks else 0)
         if states is None:
-            if self._wishes.strict:
+            if self._options.strict:
                 report.problems[GENERATORS] = "the generators are not stored; pass rng=False to do without them"
             else:
                 report.missing.append(GENERATORS)

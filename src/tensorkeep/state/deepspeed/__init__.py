@@ -1,5 +1,3 @@
-"""DeepSpeed's engines, known without importing it."""
+from tensorkeep.state.kinds.deepspeed.engine import Engine, is_engine
 
-from tensorkeep.state.deepspeed.engine import Engine, check_whole, has_masters, is_engine
-
-__all__ = ["Engine", "check_whole", "has_masters", "is_engine"]
+__all__ = ["Engine", "is_engine"]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -21,11 +20,10 @@ from tensorkeep.state.wrappers import PARALLEL, plain_name
 
 def adapt(survey: Survey, stored: Tree) -> Tree:
     """`stored` as we would have saved it from these objects."""
-    stored = _for_engine(survey, _for_tensors(survey, _without_placeholders(stored)))
+    stored = _for_implied(survey, _for_tensors(survey, _without_placeholders(stored)))
     moved: dict[Hashable, str] = {}
-    for keys, entry in survey.entries:
-        if isinstance(entry, nn.Module):
-            stored = _change(stored, keys, partial(_module, survey.view(entry).values, keys, moved))
+    for keys, view in survey.modules():
+        stored = _change(stored, keys, partial(_module, view.values, keys, moved))
     for keys, entry in survey.entries:
         if isinstance(entry, Optimizer):
             stored = _change(stored, keys, partial(_optimizer, survey, entry, moved))
@@ -42,15 +40,11 @@ def _for_tensors(survey: Survey, stored: Tree) -> Tree:
     return dict(inner)
 
 
-def _for_engine(survey: Survey, stored: Tree) -> Tree:
-    """A DeepSpeed engine brings its optimizer and scheduler along, under entries that the state does not name."""
-    named = {keys[0] for keys, _ in survey.entries}
-    wanted = {
-        "optimizer" if isinstance(part, Optimizer) else "scheduler": name
-        for name, part in survey.implied.items()
-        if len(survey.engines) == 1 and name in named and name not in stored
-    }
-    return {key if key in named else wanted.get(key, key): entry for key, entry in stored.items()}
+def _for_implied(survey: Survey, stored: Tree) -> Tree:
+    """An object may bring others along, such as its optimizer, under entries that the state does not name."""
+    wanted = {theirs: ours for theirs, ours in survey.foreign_names.items() if ours not in stored}
+    taken = {keys[0] for keys, _ in survey.entries}
+    return {key if key in taken else wanted.get(key, key): entry for key, entry in stored.items()}
 
 
 def _change(node: Any, keys: Keys, change: Callable[[Tree], Tree]) -> Any:
@@ -107,12 +101,12 @@ def _optimizer(survey: Survey, optimizer: Optimizer, moved: dict[Hashable, str],
     if not tree.is_optimizer(state):
         return state
     state = rename_parameters(state, moved)
-    slots = [slot for group in survey.groups(optimizer) for _, found in group for slot in found if slot.keys]
+    parts = [named for group in survey.groups(optimizer) for _, found in group for named in found if named.keys]
     known = set(parameters(state))
     # An optimizer that was saved apart from its module has names without an entry before them.
-    left = Counter(str(slot.keys[-1]) for slot in slots if slot.keys)
-    waiting = {str(s.keys[-1]): s.name for s in slots if s.keys and s.name not in known and left[str(s.keys[-1])] == 1}
-    unknown = [name for name in known - {slot.name for slot in slots} if type(name) is str]
+    left = Counter(str(named.keys[-1]) for named in parts if named.keys)
+    waiting = {str(s.keys[-1]): s.name for s in parts if s.keys and s.name not in known and left[str(s.keys[-1])] == 1}
+    unknown = [name for name in known - {named.name for named in parts} if type(name) is str]
     return rename_parameters(state, {old: waiting[key] for old, key in _pair(unknown, waiting).items()})
 
 

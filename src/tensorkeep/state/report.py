@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorkeep.errors import MismatchError
-from tensorkeep.state.fit import advice
-from tensorkeep.state.fit.advice import Inventory
+from tensorkeep.state import advice
+from tensorkeep.state.advice import Inventory
 
 _MOST_LINES = 40
 _MOST_PATTERNS = 6
@@ -14,6 +14,8 @@ _MOST_PATTERNS = 6
 
 @dataclass
 class Report:
+    """Filled in while a state is matched, by the thread that restores."""
+
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from tensorkeep.compat.sharding import Window
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.state.sharded import Window
 
 _RUNTIME = "deepspeed.runtime."
+ENGINE = _RUNTIME + "engine.DeepSpeedEngine"
 _ZERO_1_2 = _RUNTIME + "zero.stage_1_and_2.DeepSpeedZeroOptimizer"
 _ZERO_3 = _RUNTIME + "zero.stage3.DeepSpeedZeroOptimizer_Stage3"
 # ZeRO 3 without an optimizer.
@@ -117,6 +118,16 @@ def piece(parameter: Any, offset: int = 0) -> Window:
 
 def is_cut(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_tensor")
+
+
+def has_master(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_hp_mapping")
+
+
+def is_between_steps(engine: Any) -> bool:
+    """Whether the engine counts batches itself, and has not had the last one of a step."""
+    is_counted = engine._is_gradient_accumulation_boundary is None
+    return bool(is_counted and engine.micro_steps % engine.gradient_accumulation_steps())
 
 
 @torch.no_grad()

@@ -1,25 +1,27 @@
 """Restoring the settings of parameter groups, which the live optimizer may have ordered or cut otherwise."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep.format import merge, paths
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import wrappers
-from tensorkeep.state.fit.matching import Finish, Matching
+from tensorkeep.state.kinds.kind import Finish
+
+if TYPE_CHECKING:
+    from tensorkeep.state.matching import Matching
 
 _MEMBERS = ("params", "param_names")
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
-# The lists in a scheduler's state that have an item for each group.
-_PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
 
-def fit_groups(
+def restore_groups(
     optimizer: Optimizer,
     members: Sequence[set[Hashable]],
     stored: Sequence[Tree],
@@ -88,36 +90,3 @@ def _note_added(optimizer: Optimizer, live: Tree, stored: Tree, place: Keys, mat
         path = paths.join((*place, key))
         if (type(live[key]) is int or isinstance(live[key], torch.Tensor)) and not matching.selection.excludes(path):
             matching.report.inexact[path] = "was not there at the save, and stays as it is now"
-
-
-def fit_scheduler(scheduler: LRScheduler, live: Any, stored: Any, keys: Keys, matching: Matching) -> Any:
-    """The stored state, as the live scheduler needs it. Its `load_state_dict` would take any other's too."""
-    if isinstance(live, dict) and isinstance(stored, dict):
-        foreign, lacking = _public(stored.keys() - live.keys()), _public(live.keys() - stored.keys())
-        if foreign and not all(matching.selection.excludes(paths.join((*keys, key))) for key in lacking):
-            name = type(scheduler).__name__
-            matching.report.problems[paths.join(keys)] = f"stored a scheduler with {foreign[0]}, wanted {name}"
-    sources = matching.regrouped.get(id(wrappers.bare(getattr(scheduler, "optimizer", None))))
-    return _regroup(live, stored, sources) if sources else stored
-
-
-def _public(names: set[Any]) -> list[str]:
-    # Older versions of torch have `verbose`.
-    return sorted(str(name) for name in names if name != "verbose" and not str(name).startswith("_"))
-
-
-def _regroup(live: Any, stored: Any, sources: list[int | None]) -> Any:
-    """A scheduler's stored state with its lists in the order of the live optimizer's groups."""
-    if isinstance(stored, list) and isinstance(live, list) and len(stored) == len(live):
-        return [_regroup(mine, item, sources) for mine, item in zip(live, stored, strict=True)]
-    if not isinstance(stored, dict) or not isinstance(live, dict):
-        return stored
-    result = dict(stored)
-    for key, items in stored.items():
-        mine = live.get(key)
-        if key == "_schedulers":
-            result[key] = _regroup(mine, items, sources)
-        elif key in _PER_GROUP and isinstance(items, list) and isinstance(mine, list) and len(mine) == len(sources):
-            pairs = zip(mine, sources, strict=True)
-            result[key] = [own if at is None or at >= len(items) else items[at] for own, at in pairs]
-    return result

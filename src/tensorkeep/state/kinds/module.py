@@ -1,38 +1,61 @@
-"""Restoring a module: straight into its tensors, and through its own loading code where it has some."""
+"""Modules. A restore goes straight into their tensors, and through their own loading code where they have some."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from tensorkeep.compat import modules, sharding
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.runtime import log
-from tensorkeep.state import fsdp1
-from tensorkeep.state.fit.matching import Finish, Fitter, Matching, has_memory, is_dense, swap
+from tensorkeep.state import leaves, wrappers
+from tensorkeep.state.kinds.kind import Finish, Kind
+from tensorkeep.state.kinds.tensor import has_memory, sizes
 from tensorkeep.state.leaves import tie_key
-from tensorkeep.state.modules import EXTRA_STATE, ModuleView, overrides
-from tensorkeep.state.sharded import Sharded, is_dtensor
+from tensorkeep.state.modules import ModuleView
+from tensorkeep.state.sharded import Sharded
 
-_STATE_METHODS = ("load_state_dict", "state_dict", "_save_to_state_dict", "set_extra_state")
-_state_methods = attrgetter(*_STATE_METHODS)
+if TYPE_CHECKING:
+    from tensorkeep.state.capture import Capture
+    from tensorkeep.state.matching import Matching
 
 
-def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, rebuild: Fitter) -> Finish:
+class ModuleKind(Kind):
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, nn.Module)
+
+    def view(self, module: nn.Module) -> ModuleView:
+        """The names and values that the module is stored as. The survey asks once."""
+        return ModuleView(module)
+
+    def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
+        return capture.survey.view(value).values
+
+    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        matching.early.append(_restore(live, stored, keys, matching))
+        return lambda: live
+
+    def sizes(self, entry: Any, keys: Keys, ranks: int) -> Iterable[tuple[torch.Tensor, int]]:
+        return sizes((*entry.parameters(), *entry.buffers()), ranks)
+
+
+def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> Finish:
     if not isinstance(stored, dict):
         matching.refuse(keys, stored, "a module")
         return lambda: module
     view = matching.survey.view(module)
     live = view.values
-    metadata = getattr(stored, "_metadata", {})
-    loading = [(prefix, part) for prefix, part in view.parts if _has_loading(part)]
+    metadata = modules.versions(stored, {})
+    loading = [(prefix, part) for prefix, part in view.parts if modules.has_loading(part)]
     # Loading code of the user's own may move values about, so it gets them in memory of their own.
-    hooked = tuple(prefix for prefix, part in loading if _has_own_loading(part))
+    hooked = tuple(prefix for prefix, part in loading if modules.has_own_loading(part))
     missing = [key for key in live if key not in stored]
     unexpected = [key for key in stored if key not in live]
     apart = {
@@ -57,12 +80,12 @@ def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, r
         if key not in stored or key in finishes:
             continue
         place, is_tensor = (*keys, key), isinstance(value, torch.Tensor | Sharded)
-        if not is_tensor or key.endswith(EXTRA_STATE):
-            finishes[key] = rebuild(value, stored[key], place)
+        if not is_tensor or key.endswith(modules.EXTRA_STATE):
+            finishes[key] = matching.rebuild(value, stored[key], place)
         elif key in apart:
             finishes[key] = _apart(value, stored[key], place, matching)
         else:
-            finishes[key] = matching.tensor(value, stored[key], place)
+            finishes[key] = matching.restore(value, stored[key], place)
     # Some tools store a tied tensor under just one of its names.
     restored = {id(live[key]) for key in finishes if isinstance(live.get(key), torch.Tensor | Sharded)}
     for key in missing:
@@ -73,11 +96,11 @@ def fit_module(module: nn.Module, stored: Any, keys: Keys, matching: Matching, r
 
     def finish() -> nn.Module:
         if view.is_flattened:
-            fsdp1.drop_gathered(module)
+            sharding.drop_gathered(part for part in module.modules() if wrappers.is_a(part, modules.FSDP1))
         values = {key: done() for key, done in finishes.items()}
         for key in made_up:
             if isinstance(tensor := live[key], torch.Tensor) and tensor.is_meta:
-                swap(tensor, torch.zeros_like(tensor, device=matching.place(tensor)))
+                sharding.swap(tensor, torch.zeros_like(tensor, device=matching.place(tensor)))
         if loading:
             view.load(values, metadata)
         _warn_of_meta(view, keys)
@@ -95,8 +118,8 @@ def _parts(view: ModuleView) -> list[nn.Module]:
 
 
 def _is_plain(value: Any, view: ModuleView) -> bool:
-    is_whole = isinstance(value, torch.Tensor) and not is_dtensor(value) and not view.is_flattened
-    return is_whole and is_dense(value) and has_memory(value)
+    is_whole = isinstance(value, torch.Tensor) and not sharding.is_dtensor(value) and not view.is_flattened
+    return is_whole and leaves.is_dense(value) and has_memory(value)
 
 
 def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> Finish:
@@ -109,29 +132,6 @@ def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> F
     return matching.fresh(stored)
 
 
-def _hooks(part: nn.Module) -> list[Any]:
-    return [getattr(hook, "hook", hook) for hook in part._load_state_dict_pre_hooks.values()]
-
-
-def _has_own_loading(part: nn.Module) -> bool:
-    code = [*_hooks(part), type(part)._load_from_state_dict, type(part).load_state_dict]
-    # Torch's quantisation observers resize their buffers as they load.
-    origins = [getattr(function, "__module__", None) or "" for function in code]
-    return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in origins)
-
-
-def _may_migrate(part: nn.Module) -> bool:
-    hooks = part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks
-    return bool(hooks) or overrides(part, "_load_from_state_dict")
-
-
-def _has_loading(part: nn.Module) -> bool:
-    """Whether there is more to loading `part` than filling its tensors."""
-    is_patched = not vars(part).keys().isdisjoint(_STATE_METHODS)
-    is_overridden = _state_methods(type(part)) != _state_methods(nn.Module)
-    return is_patched or is_overridden or _may_migrate(part) or bool(part._state_dict_hooks)
-
-
 class _NoCopies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is torch.Tensor.copy_ else func(*args, **(kwargs or {}))
@@ -140,13 +140,15 @@ class _NoCopies(TorchFunctionMode):
 @contextmanager
 def _stand_ins(view: ModuleView) -> Iterator[None]:
     """Within, the module has tensors without data. What is assigned to its attributes is undone afterwards."""
-    tables: list[dict[str, Any]] = [t for part in _parts(view) for t in (part._parameters, part._buffers, vars(part))]
+    tables: list[dict[str, Any]] = [
+        t for part in _parts(view) for t in (modules.parameters(part), modules.buffers(part), vars(part))
+    ]
     before = [dict(table) for table in tables]
     try:
         # FSDP's hooks would take a stand-in for the parameter that they are to look after from then on.
-        for table in () if any(map(is_dtensor, view.values.values())) else tables:
+        for table in () if any(map(sharding.is_dtensor, view.values.values())) else tables:
             for name, tensor in table.items():
-                if isinstance(tensor, torch.Tensor) and is_dense(tensor):
+                if isinstance(tensor, torch.Tensor) and leaves.is_dense(tensor):
                     hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                     table[name] = nn.Parameter(hollow, False) if isinstance(tensor, nn.Parameter) else hollow
         yield
@@ -161,7 +163,7 @@ def _rehearse(view: ModuleView, stored: dict[Any, Any], metadata: Any) -> tuple[
 
     The hooks see tensors without data, and nothing is copied. `None` if they cannot work with that.
     """
-    if view.is_flattened or not any(map(_may_migrate, _parts(view))):
+    if view.is_flattened or not any(map(modules.may_migrate, _parts(view))):
         return None
     lazy = any(map(nn.parameter.is_lazy, view.values.values()))
     if lazy or torch.__future__.get_swap_module_params_on_conversion():
@@ -169,7 +171,7 @@ def _rehearse(view: ModuleView, stored: dict[Any, Any], metadata: Any) -> tuple[
     hollow = {
         key: torch.empty(item.shape, dtype=item.dtype, device="meta")
         for key, item in stored.items()
-        if isinstance(item, Stored) and not key.endswith(EXTRA_STATE)
+        if isinstance(item, Stored) and not key.endswith(modules.EXTRA_STATE)
     }
     with _stand_ins(view), suppress(Exception), _NoCopies():
         missing, unexpected = view.load(hollow, tree.transform(metadata, lambda leaf: leaf))
@@ -182,7 +184,7 @@ def _warn_of_meta(view: ModuleView, keys: Keys) -> None:
     left = [
         paths.join((*keys, prefix + name))
         for prefix, part in view.parts
-        for name, tensor in (*part._parameters.items(), *part._buffers.items())
+        for name, tensor in (*modules.parameters(part).items(), *modules.buffers(part).items())
         if tensor is not None and tensor.is_meta
     ]
     if left:

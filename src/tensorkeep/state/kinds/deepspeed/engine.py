@@ -3,7 +3,6 @@
 The engine's entry holds the module alone, with master weights. The rest are entries beside it.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -13,14 +12,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorkeep.compat import deepspeed, modules
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import wrappers
-from tensorkeep.state.deepspeed import layout
-from tensorkeep.state.fsdp1 import Original
+from tensorkeep.state import sharded, wrappers
+from tensorkeep.state.modules import Original
 
-_ENGINE = "deepspeed.runtime.engine.DeepSpeedEngine"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # DeepSpeed had this for as long as it had `sparse_gradients`.
@@ -28,33 +26,22 @@ _SPARSE = "sparse_tensor_module_names"
 
 
 def is_engine(entry: object) -> bool:
-    return isinstance(entry, nn.Module) and wrappers.is_a(wrappers.unwrap(entry), _ENGINE)
-
-
-def check_whole(module: nn.Module) -> None:
-    """Refuse a module that is no engine, if ZeRO 3 has left its parameters empty."""
-    if "deepspeed" in sys.modules and any(map(layout.is_cut, module.parameters())):
-        raise UnsupportedError(
-            f"ZeRO 3 has cut the parameters of this {type(module).__name__} over the ranks. Put its DeepSpeed "
-            "engine in the state instead."
-        )
-
-
-def has_masters(module: nn.Module) -> bool:
-    return "deepspeed" in sys.modules and any(hasattr(p, "_hp_mapping") for p in module.parameters())
+    return isinstance(entry, nn.Module) and wrappers.is_a(wrappers.unwrap(entry), deepspeed.ENGINE)
 
 
 class Engine:
+    """A live engine, looked at for one save or restore by the thread that calls it."""
+
     def __init__(self, entry: nn.Module, keys: Keys) -> None:
         self.entry, self.keys = entry, keys
         self._live: Any = wrappers.unwrap(entry)
-        if feature := layout.unsupported(self._live):
+        if feature := deepspeed.unsupported(self._live):
             raise UnsupportedError(
                 f"{paths.join(keys)} is a DeepSpeed engine with {feature}, which tensorkeep cannot store. "
                 "Use the engine's own save_checkpoint() and load_checkpoint()."
             )
         self.module: Any = self._live.module
-        self.optimizer = layout.stepper(self._live.optimizer)
+        self.optimizer = deepspeed.stepper(self._live.optimizer)
         self.progress_name = f"{paths.dotted(keys)}.engine"
 
     def parts(self) -> dict[str, Any]:
@@ -67,15 +54,15 @@ class Engine:
         return self.optimizer is not None and entry is not None and any(entry is name for name in names)
 
     @cached_property
-    def masters(self) -> list[layout.Master]:
-        return list(layout.masters(self._live.optimizer))
+    def masters(self) -> list[deepspeed.Master]:
+        return list(deepspeed.masters(self._live.optimizer))
 
     @cached_property
     def originals(self) -> list[Original]:
         """The parameters whose values are not where the module has them."""
         places: dict[Any, list[tuple[nn.Module, str]]] = defaultdict(list)
         for _, part in wrappers.walk(self.module):
-            for name, parameter in part._parameters.items():
+            for name, parameter in modules.parameters(part).items():
                 if parameter is not None:
                     places[parameter].append((part, name))
         if any(master.parameter not in places for master in self.masters):
@@ -83,9 +70,12 @@ class Engine:
                 f"The optimizer of {paths.join(self.keys)} has a parameter that its module lacks, and so has no name "
                 "to be stored by. Make it an attribute of the module."
             )
-        found = [Original(places.pop(p), window.view(flat), flat, window) for p, flat, window, _ in self.masters]
-        frozen = [(at, p, layout.piece(p)) for p, at in places.items() if layout.is_cut(p)]
-        return found + [Original(at, window.view(p.ds_tensor), p, window) for at, p, window in frozen]
+        found = [
+            Original(places.pop(p), sharded.of_window(window, flat), flat, window)
+            for p, flat, window, _ in self.masters
+        ]
+        frozen = [(at, p, deepspeed.piece(p)) for p, at in places.items() if deepspeed.is_cut(p)]
+        return found + [Original(at, sharded.of_window(window, p.ds_tensor), p, window) for at, p, window in frozen]
 
     def members(self, optimizer: Optimizer) -> list[list[torch.Tensor]]:
         """The tensors that each parameter group steps. Under ZeRO 3 the groups are empty between steps."""
@@ -101,15 +91,16 @@ class Engine:
                     )
         return [list(group) for group in groups]
 
-    def footprint(self, ranks: int) -> int:
-        """About how many bytes this rank writes, also while only some groups have had their first step."""
+    def sizes(self, ranks: int) -> Iterator[tuple[torch.Tensor, int]]:
+        """A parameter's size includes its moments, since only some groups may have had their first step."""
         states = self.optimizer.state.values() if self.optimizer else ()
         moments = max((sum(isinstance(m, torch.Tensor) and m.dim() > 0 for m in s.values()) for s in states), default=0)
         trained = {master.parameter: master.flat.itemsize for master in self.masters}
-        size = sum(buffer.nbytes for buffer in self.module.buffers())
+        yield from ((m, 0) for s in states for m in s.values() if isinstance(m, torch.Tensor))
+        yield from ((buffer, buffer.nbytes // ranks) for buffer in self.module.buffers())
         for p in self.module.parameters():
-            size += getattr(p, "ds_numel", p.numel()) * trained.get(p, p.itemsize) * (1 + moments * p.requires_grad)
-        return size // ranks
+            size = getattr(p, "ds_numel", p.numel()) * trained.get(p, p.itemsize)
+            yield p, size * (1 + moments * p.requires_grad) // ranks
 
     @property
     def clears_gradients(self) -> bool:
@@ -119,9 +110,7 @@ class Engine:
     @property
     def is_accumulating(self) -> bool:
         """Whether gradients wait for the last batch of a step, where the optimizer cannot see them."""
-        live = self._live
-        is_counted = live._is_gradient_accumulation_boundary is None
-        return bool(self.masters and is_counted and live.micro_steps % live.gradient_accumulation_steps())
+        return bool(self.masters) and deepspeed.is_between_steps(self._live)
 
     def progress(self) -> dict[str, Any]:
         """What the engine keeps beside its module, optimizer and scheduler."""
@@ -134,7 +123,7 @@ class Engine:
 
     def resume(self, record: dict[str, Any], stored_names: Collection[str]) -> None:
         """Take over what `record` has of a `progress()`, and bring the model in line with its restored masters."""
-        layout.refresh(self._live.optimizer)
+        deepspeed.refresh(self._live.optimizer)
         for name in record.keys() & _COUNTERS:
             setattr(self._live, name, record[name])
         scaler = self._loss_scaler()

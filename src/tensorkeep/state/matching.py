@@ -1,9 +1,9 @@
-"""The state of one attempt to match a stored tree to live objects, and the matching of tensors.
+"""The state of one attempt to match a stored tree to live objects.
 
 Matching touches nothing. It gives reads to do, and for each live value a `Finish` to call after them.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,23 +12,21 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tensorkeep.compat import sharding
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.state import sharded, wrappers
-from tensorkeep.state.allocate import CPU, Allocator, with_huge_pages
-from tensorkeep.state.fit.advice import Inventory
-from tensorkeep.state.fit.report import Report
+from tensorkeep.state import containers, leaves, sharded, wrappers
+from tensorkeep.state.advice import Inventory
+from tensorkeep.state.allocate import CPU, Allocator
+from tensorkeep.state.kinds import kind_of
+from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.leaves import tie_key
-from tensorkeep.state.selection import Selection
+from tensorkeep.state.report import Report
+from tensorkeep.state.selection import HOLE, Selection
 from tensorkeep.state.sharded import Sharded, Shards
 from tensorkeep.state.survey import Survey
-
-# Completes the restore of one live value, and returns what belongs in its place.
-Finish = Callable[[], Any]
-# Matches a live value to the stored one at these keys.
-Fitter = Callable[[Any, Any, Keys], Finish]
 
 DIFFERED = "differed between the ranks that saved it; every rank has rank 0's"
 
@@ -44,6 +42,8 @@ class Tie:
 
 @dataclass
 class Matching:
+    """What the kinds share during one attempt to restore. Only the thread that restores touches it."""
+
     survey: Survey
     selection: Selection
     # The wanted part of all ranks' values, and of this rank's own if it had any.
@@ -59,9 +59,44 @@ class Matching:
     written: list[torch.Tensor] = field(default_factory=list)
     # By an optimizer's id: for each live parameter group, the stored group that it goes on from.
     regrouped: dict[int, list[int | None]] = field(default_factory=dict)
-    # The paths of the data loaders, which judge for themselves whether they can go on exactly.
-    loaders: list[str] = field(default_factory=list)
+    # The paths of objects, such as data loaders, that judge for themselves whether they can go on exactly.
+    self_checked: list[str] = field(default_factory=list)
+    # What is finished before all else: modules and tensors, which may get their memory only then.
+    early: list[Finish] = field(default_factory=list)
+    # By place: what `Kind.restore_first` has matched.
+    matched_first: dict[Keys, Finish] = field(default_factory=dict)
+    # By the id of a tensor without memory: the one that it will become.
+    materialised: dict[int, torch.Tensor] = field(default_factory=dict)
     _filled: dict[Hashable, tuple[Stored, Keys, object]] = field(default_factory=dict)
+
+    kind_of = staticmethod(kind_of)
+
+    def restore(self, live: Any, stored: Any, keys: Keys) -> Finish:
+        """Match a value that the user holds, to restore it in place where its kind can."""
+        if (inner := self.survey.substitutes.get(id(live))) is None:
+            return kind_of(live).restore(live, stored, keys, self)
+        finish = self.restore(inner, stored, keys)
+        return lambda: finish() and live
+
+    def rebuild(self, template: Any, stored: Any, keys: Keys) -> Finish:
+        """Make a stored value anew, with the types and devices of `template`. Objects within stay in place."""
+        if stored is HOLE:
+            return lambda: template
+        if id(template) in self.survey.substitutes:
+            return self.restore(template, stored, keys)
+        return kind_of(template).rebuild(template, stored, keys, self)
+
+    def own_value(self, stored: Any, keys: Keys) -> Any:
+        """A plain value is this rank's own, never a mix of all ranks'."""
+        own = containers.at(self.own, keys)
+        return stored if own is HOLE else own
+
+    def is_excluded(self, keys: Keys) -> bool:
+        """Whether the selection leaves out this place, or all that is below it."""
+        if self.selection.is_everything:
+            return False
+        path = paths.join(keys)
+        return self.selection.excludes(path) or self.selection.skips(path + "/")
 
     @cached_property
     def parameters(self) -> dict[Hashable, Stored]:
@@ -91,7 +126,7 @@ class Matching:
 
     def place(self, live: torch.Tensor) -> torch.device:
         """Where a new tensor goes that belongs with `live`."""
-        if sharded.is_dtensor(live):
+        if sharding.is_dtensor(live):
             return sharded.mesh_device(live)
         return self.device or (CPU if live.is_meta else live.device)
 
@@ -101,7 +136,7 @@ class Matching:
 
     def fill(self, live: torch.Tensor | Sharded, stored: Stored, keys: Keys) -> None:
         """Read `stored` straight into the memory of `live`, which has its shape."""
-        parts = sharded.of_dtensor(live, paths.join(keys)) if sharded.is_dtensor(live) else live
+        parts = sharded.of_dtensor(live, paths.join(keys)) if sharding.is_dtensor(live) else live
         if isinstance(parts, Sharded):
             identity: Hashable = id(live)
             shards = parts.shards
@@ -109,6 +144,8 @@ class Matching:
             identity, shards = tie_key(parts), [(boxes.whole(stored.shape), parts)]
         if self.claim(identity, live, stored, keys, shards):
             for box, tensor in shards:
+                if not tensor.is_meta:
+                    leaves.check_memory(tensor, keys)
                 self.allocator.reads.append(Read(stored, box, tensor))
                 self.written.append(tensor)
 
@@ -151,45 +188,6 @@ class Matching:
         if self.resized and stored.rank is not None:
             self.report.inexact[paths.join(keys)] = DIFFERED
 
-    def tensor(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> Finish:
-        """Restore a live tensor, which stays the object that it is."""
-        if isinstance(live, Sharded) or is_dense(live):
-            if not self.fits(live, stored, keys):
-                return lambda: live
-            if isinstance(live, Sharded) or has_memory(live):
-                self.fill(live, stored, keys)
-                return lambda: live
-            return self._materialise(live, stored, keys)
-        kind = "quantized" if live.is_quantized else str(live.layout).removeprefix("torch.")
-        if not isinstance(stored, Composite) or stored.kind != kind or stored.about["shape"] != live.shape:
-            self.refuse(keys, stored, f"{kind} {list(live.shape)}")
-            return lambda: live
-        value = self.fresh(stored, live.device)
-
-        def finish() -> torch.Tensor:
-            # The number of elements in a sparse tensor may change, which `copy_` does not allow for.
-            swap(live, value() if live.is_quantized else value().to(live.dtype))
-            return live
-
-        return finish
-
-    def _materialise(self, live: torch.Tensor, stored: Stored, keys: Keys) -> Finish:
-        """Give a meta or expanded tensor real memory. Ties and optimizers go on seeing the same object."""
-        if earlier := self._filled.get(("meta", id(live))):
-            assert isinstance(earlier[2], torch.Tensor)
-            self.fill(earlier[2], stored, keys)
-            return lambda: live
-        device = self.place(live) if live.is_meta else live.device
-        real = with_huge_pages(torch.empty_like(live, device=device, requires_grad=False))
-        self._filled["meta", id(live)] = stored, keys, real
-        self.fill(real, stored, keys)
-
-        def finish() -> torch.Tensor:
-            swap(live, real)
-            return live
-
-        return finish
-
 
 def _shape(live: Any) -> boxes.Shape | None:
     is_known = not torch.nn.parameter.is_lazy(live) and isinstance(live, torch.Tensor | Sharded)
@@ -204,30 +202,6 @@ def _shapes(node: Any, keys: Keys) -> Iterator[tuple[str, boxes.Shape | None]]:
             yield from _shapes(item, (*keys, key))
     else:
         yield paths.join(keys), getattr(node, "shape", None)
-
-
-def swap(live: torch.Tensor, new: torch.Tensor) -> None:
-    """Make `live` the tensor that `new` is, for all who hold it."""
-    if not sharded.is_dtensor(live):
-        # `swap_tensors` would lose a parameter's subclass, and refuses the weights of an RNN, which has weak
-        # references to them.
-        torch._C._swap_tensor_impl(live, new.detach().requires_grad_(live.requires_grad))
-        return
-    if isinstance(live, torch.nn.Parameter):
-        new = torch.nn.Parameter(new, live.requires_grad)
-    vars(new).update(vars(live))
-    torch.utils.swap_tensors(live, new)
-
-
-def has_memory(tensor: torch.Tensor) -> bool:
-    """Whether each element of a dense tensor has a place of its own. Those of an expanded one do not."""
-    strides = tensor.stride()
-    is_expanded = 0 in strides and any(step == 0 and size > 1 for step, size in zip(strides, tensor.shape, strict=True))
-    return not tensor.is_meta and not (is_expanded and tensor.numel())
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def describe(stored: Any) -> str:

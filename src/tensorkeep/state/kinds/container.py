@@ -1,0 +1,159 @@
+"""Dicts, lists and records. The objects and tensors in them are restored in place, and other data is replaced."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from tensorkeep.format import paths, tree, values
+from tensorkeep.format.paths import Keys
+from tensorkeep.state import containers
+from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.plain import PlainKind
+from tensorkeep.state.selection import HOLE
+
+if TYPE_CHECKING:
+    from tensorkeep.state.matching import Matching
+
+
+class ContainerKind(PlainKind):
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, (dict, *tree.SEQUENCES)) or values.fields(value) is not None
+
+    def find(self, value: Any, keys: Keys, find_in: Callable[[Any, Keys], None]) -> bool:
+        for key, item in containers.children(value):
+            find_in(item, (*keys, key))
+        return False
+
+    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        if containers.holds(live, lambda item: matching.kind_of(item).is_object):
+            return _restore_items(live, stored, keys, matching)
+        if not (has_tensors := containers.holds(live, lambda item: matching.kind_of(item).is_filled)):
+            stored = matching.own_value(stored, keys)
+        unexpected = matching.report.unexpected
+        if isinstance(live, dict) and isinstance(stored, dict) and _has_names(live):
+            return restore_by_key(live, stored, keys, unexpected if has_tensors else None, matching)
+        if (fields := values.fields(live)) is not None and isinstance(stored, dict):
+            extra = None if isinstance(live, argparse.Namespace) else unexpected
+            filled = restore_by_key(fields, stored, keys, extra, matching)
+            return lambda: containers.set_fields(live, filled())
+        if has_tensors and _same_keys(live, stored) and not _is_queue(live, stored):
+            return _restore_items(live, stored, keys, matching)
+        value = matching.rebuild(live, stored, keys)
+        return lambda: containers.overwrite(live, value())
+
+    def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        if (fields := values.fields(template)) is not None and isinstance(stored, dict):
+            data = matching.rebuild(fields, stored, keys)
+            return lambda: containers.set_fields(copy.copy(template), data())
+        if isinstance(template, dict) and isinstance(stored, dict):
+            return _rebuild_dict(template, stored, keys, matching)
+        if isinstance(template, tree.SEQUENCES) and template and type(stored) in tree.SEQUENCES:
+            return _rebuild_sequence(template, stored, keys, matching)
+        return matching.fresh(stored)
+
+
+def _restore_items(live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+    """A dict, list or record that holds objects or tensors, each restored in place."""
+    fields = values.fields(live)
+    if isinstance(live, dict) or fields is not None:
+        if not isinstance(stored, dict):
+            matching.refuse(keys, stored, "a dict")
+            return lambda: live
+        filled = restore_by_key(live if fields is None else fields, stored, keys, matching.report.skipped, matching)
+        return filled if fields is None else lambda: containers.set_fields(live, filled())
+    if isinstance(stored, dict) and all(str(key).isdigit() for key in stored):
+        # `rename` makes dicts of the lists that it moves.
+        by_position = {int(key): item for key, item in stored.items()}
+        stored = [by_position.get(at, HOLE) for at in range(max(len(live), len(by_position)))]
+    if type(stored) not in tree.SEQUENCES or len(stored) != len(live):
+        matching.refuse(keys, stored, f"a {type(live).__name__} of {len(live)}")
+        return lambda: live
+    present = {at: item for at, item in enumerate(stored) if item is not HOLE}
+    items = restore_by_key(dict(enumerate(live)), present, keys, None, matching)
+    return lambda: containers.overwrite(live, containers.sequence(live, list(items().values())))
+
+
+def restore_by_key(
+    live: dict[Any, Any], stored: dict[Any, Any], keys: Keys, extra: list[str] | None, matching: Matching
+) -> Finish:
+    """Match by key. Stored keys that `live` lacks are listed in `extra`, or without that are added."""
+    finishes, wanted = {}, set()
+    for key, item in live.items():
+        name = containers.stored_key(key)
+        wanted.add(name)
+        if name in stored:
+            finishes[key] = matching.restore(item, stored[name], (*keys, name))
+        else:
+            matching.absent((*keys, name))
+    for name, item in stored.items():
+        if name in wanted:
+            continue
+        if extra is None:
+            finishes[name] = matching.fresh(item)
+        else:
+            extra.append(paths.join((*keys, name)))
+
+    def finish() -> dict[Any, Any]:
+        for key, done in finishes.items():
+            live[key] = done()
+        # In a dict of data the order is part of the value, as in a cache that drops its oldest key.
+        for key in stored if extra is None and live.keys() == stored.keys() else ():
+            live[key] = live.pop(key)
+        return live
+
+    return finish
+
+
+def _rebuild_dict(template: dict[Any, Any], stored: dict[Any, Any], keys: Keys, matching: Matching) -> Finish:
+    typed, selection = containers.typed_keys(template), matching.selection
+    finishes = {}
+    for name, item in stored.items():
+        key = typed.get(name, name)
+        finishes[key] = matching.rebuild(template.get(key), item, (*keys, name))
+    for key in () if selection.is_everything else template:
+        if key not in finishes and selection.excludes(paths.join((*keys, key))):
+            finishes[key] = matching.rebuild(template[key], HOLE, keys)
+    matching.report.matched += not stored
+    return lambda: tree.like(stored, [(key, done()) for key, done in finishes.items()])
+
+
+def _rebuild_sequence(template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+    is_record = hasattr(template, "_fields")
+    if is_record and len(template) != len(stored):
+        matching.refuse(keys, stored, f"a {type(template).__name__} of {len(template)}")
+    if not is_record and tree.children(template) is None and all(item is not HOLE for item in stored):
+        return matching.fresh(stored)
+    # A list that has grown is taken to go on as it ends.
+    models = [*template, *[template[-1]] * (len(stored) - len(template))]
+    items = [matching.rebuild(models[at], item, (*keys, at)) for at, item in enumerate(stored)]
+    matching.report.matched += not stored
+    return lambda: containers.sequence(template if is_record else stored, [done() for done in items])
+
+
+def _has_names(live: dict[Any, Any]) -> bool:
+    """A dict with text keys is a record, whose keys must be stored. Any other is data, and is replaced."""
+    return not isinstance(live, Counter | defaultdict) and bool(live) and all(type(k) is str for k in live)
+
+
+def _is_queue(live: Any, stored: Any) -> bool:
+    """The tensors in a deque come and go, so those that are there now need not be able to hold the stored ones."""
+    if not isinstance(live, deque) or containers.holds(live, lambda item: isinstance(item, nn.Parameter)):
+        return False
+    held = {keys: leaf for keys, leaf in tree.leaves(live) if isinstance(leaf, torch.Tensor)}
+    is_repeated = len(set(map(id, held.values()))) < len(held)
+    return is_repeated or any(
+        getattr(containers.at(stored, keys), "shape", t.shape) != t.shape for keys, t in held.items()
+    )
+
+
+def _same_keys(live: Any, stored: Any) -> bool:
+    if isinstance(live, dict):
+        return isinstance(stored, dict) and set(map(containers.stored_key, live)) == set(stored)
+    return type(stored) in tree.SEQUENCES and len(stored) == len(live)

@@ -1,0 +1,235 @@
+"""Optimizers. Their state follows each parameter's name, and a restore never takes a step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from tensorkeep.compat import optimizers
+from tensorkeep.compat.sharding import Window
+from tensorkeep.format import paths, tree
+from tensorkeep.format.paths import Keys
+from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.state import containers, fence, sharded, wrappers
+from tensorkeep.state.allocate import CPU
+from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.optimizer.groups import restore_groups
+from tensorkeep.state.kinds.optimizer.moments import Moments
+from tensorkeep.state.kinds.stateful import StatefulKind
+from tensorkeep.state.kinds.tensor import sizes
+from tensorkeep.state.leaves import Motion, Role, Use
+from tensorkeep.state.selection import HOLE
+
+if TYPE_CHECKING:
+    from tensorkeep.state.capture import Capture
+    from tensorkeep.state.matching import Matching
+    from tensorkeep.state.survey import NamedParameter
+
+
+_MOMENT = Use(Role.REPLICATED, Motion.TRAINED, is_parameter=False)
+
+
+class OptimizerKind(StatefulKind):
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, Optimizer)
+
+    def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
+        return _capture(value, keys, capture)
+
+    def restore_first(self, entry: Any, keys: Keys, matching: Matching) -> None:
+        # A scheduler's lists depend on how the groups line up.
+        if (stored := containers.at(matching.stored, keys)) is not HOLE and _has_usual_form(entry, stored):
+            matching.matched_first[keys] = _restore(entry, stored, keys, matching)
+
+    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        if not _has_usual_form(live, stored):
+            return super().restore(live, stored, keys, matching)
+        return matching.matched_first.get(keys) or _restore(live, stored, keys, matching)
+
+    def optimizers(self, entry: Any, keys: Keys) -> list[Optimizer]:
+        return [entry]
+
+    def sizes(self, entry: Any, keys: Keys, ranks: int) -> Iterable[tuple[torch.Tensor, int]]:
+        return sizes(
+            (t for moments in entry.state.values() if isinstance(moments, dict) for t in moments.values()), ranks
+        )
+
+
+def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, Any]:
+    """Its `state_dict()`, with names for positions."""
+    groups = capture.survey.groups(optimizer)
+    members = [member for group in groups for member in group]
+    if wrappers.is_partitioned(optimizer) or optimizer in capture.survey.masters:
+        own = fence.stepper(optimizer).state
+        by_position = {at: own[p] for at, (p, _) in enumerate(members) if p in own}
+        packed: dict[str, Any] = {"state": by_position, "param_groups": optimizer.param_groups}
+    else:
+        packed = optimizer.state_dict()
+    if not isinstance(packed.get("state"), dict) or len(packed.get("param_groups", ())) != len(groups):
+        return packed
+    deferred = fence.stepper(optimizer) in capture.fenced
+    state = {}
+    for position, moments in packed["state"].items():
+        if type(position) is not int:
+            state[position] = moments
+        elif moments:
+            parameter, parts = members[position]
+            for named in parts:
+                # A rank without a part of the parameter never steps it, so a count there is stale.
+                if not named.window or named.window.count or parameter.numel():
+                    place = (*keys, "state", named.name)
+                    state[named.name] = _capture_moments(moments, place, named.window, deferred, capture)
+    by_name = [
+        {**settings, "params": [named.name for _, parts in group for named in parts]}
+        for settings, group in zip(packed["param_groups"], groups, strict=True)
+    ]
+    return {**packed, "state": state, "param_groups": by_name}
+
+
+def _capture_moments(moments: Any, keys: Keys, window: Window | None, deferred: bool, capture: Capture) -> Any:
+    if not isinstance(moments, dict):
+        return moments
+    stored = dict(moments)
+    for key, value in moments.items():
+        if isinstance(value, torch.Tensor):
+            if window and value.layout == torch.strided:
+                # A flat parameter's count is copied for each name, or `tk.load` would give them one to share.
+                value = sharded.of_window(window, value) if value.dim() else value.clone()
+            stored[key] = capture.leaves.add(value, (*keys, key), _MOMENT, deferred)
+    return stored
+
+
+def _has_usual_form(live: Optimizer, stored: Any) -> bool:
+    """Whether `live` has groups and moments. One with a state of its own form is like any object."""
+    is_known = type(wrappers.bare(live)).state_dict is Optimizer.state_dict or wrappers.is_partitioned(live)
+    return is_known or tree.is_optimizer(stored) or tree.is_optimizer(live.state_dict())
+
+
+def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) -> Finish:
+    if not isinstance(stored, dict) or stored.keys().isdisjoint({"state", "param_groups"}):
+        matching.refuse(keys, stored, "an optimizer")
+        return lambda: optimizer
+    groups = matching.survey.groups(optimizer)
+    stored_groups = [group if isinstance(group, dict) else {} for group in stored.get("param_groups", ())]
+    stored_state = stored.get("state", {})
+    names = _stored_names(groups, stored_groups, keys, matching)
+    if names is None:
+        return lambda: optimizer
+    by_position = any((type(mine) is str) != (type(theirs) is str) for mine, theirs in names.items())
+    known = dict.fromkeys(name for group in stored_groups for name in group.get("params", ()))
+    inner = fence.stepper(optimizer)
+    held = {id(p) for group in matching.survey.masters.get(optimizer) or _members(inner) for p in group}
+
+    selection = matching.selection
+    states: dict[torch.Tensor, dict[Any, Finish]] = {}
+    for settings, group in zip(optimizer.param_groups, groups, strict=True):
+        for parameter, parts in group:
+            live, taken = inner.state.get(parameter, {}), []
+            for named in parts:
+                place, name = (*keys, "state", named.name), names[named.name]
+                if named.keys and not selection.is_everything and selection.skips(paths.join(named.keys)):
+                    matching.report.skipped.append(paths.join(place))
+                elif name in stored_state or (name in known and not matching.is_excluded(place)):
+                    taken.append((named, stored_state.get(name, {}), place))
+                elif matching.is_excluded(place) or (known and named.name not in matching.survey.frozen):
+                    matching.absent(place)
+                else:
+                    taken.append((named, {}, place))
+            if taken and id(parameter) in held:
+                states[parameter] = Moments(optimizer, settings, parameter, live, matching, by_position).restore(taken)
+
+    wanted = set(names.values())
+    for name in known:
+        # Whether an optimizer lists the frozen parameters makes no difference.
+        if name in wanted or (name not in stored_state and name in matching.survey.frozen):
+            continue
+        if not _was_skipped(name, (*keys, "state", name), matching):
+            matching.report.unexpected.append(paths.join((*keys, "state", name)))
+    members = [{names[named.name] for _, parts in group for named in parts} for group in groups]
+    taken_settings = restore_groups(optimizer, members, stored_groups, keys, matching)
+    matching.report.matched += any(taken_settings) or bool(states)
+    # Some optimizers keep values beside those of their parameters.
+    beside = {k: v for k, v in stored_state.items() if known and k not in known and k not in wanted}
+    rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
+    extras = matching.allocator.value((beside, rest), matching.device or CPU)
+
+    @torch.no_grad()
+    def finish() -> Optimizer:
+        # What the optimizer has put beside its parameters' state since the save must go.
+        state = {
+            key: value
+            for key, value in inner.state.items()
+            if (value if isinstance(key, torch.Tensor) else not known or matching.is_excluded((*keys, "state", key)))
+        }
+        for parameter, moments in states.items():
+            state[parameter] = {key: done() for key, done in moments.items()}
+            if not moments:
+                del state[parameter]
+        beside, rest = extras()
+        settings = [{key: done() for key, done in taken.items()} for taken in taken_settings]
+        _install(optimizer, state | beside, settings, rest)
+        return optimizer
+
+    return finish
+
+
+def _members(optimizer: Optimizer) -> list[list[torch.Tensor]]:
+    return [group["params"] for group in optimizer.param_groups]
+
+
+def _was_skipped(name: Hashable, keys: Keys, matching: Matching) -> bool:
+    return matching.is_excluded(keys) or name in matching.selection.skipped_parameters
+
+
+def _stored_names(
+    groups: list[list[tuple[torch.Tensor, list[NamedParameter]]]], stored: list[Tree], keys: Keys, matching: Matching
+) -> dict[Hashable, Hashable] | None:
+    """The stored name of each named: its own, or by position where only one side has names."""
+    live = [[named.name for _, parts in group for named in parts] for group in groups]
+    theirs = [group.get("params", []) for group in stored]
+    mine, others = [name for names in live for name in names], [name for names in theirs for name in names]
+    if not others or (any(type(n) is str for n in mine) and any(type(n) is str for n in others)):
+        # A tied parameter goes by its first name, which may be another one now.
+        unknown = set(mine) - set(others)
+        tensors = matching.parameters if unknown else {}
+        twins: dict[Stored | None, Hashable] = {tensors[name]: name for name in others if name in tensors}
+        return {name: twins.get(tensors.get(name), name) if name in unknown else name for name in mine}
+    if list(map(len, live)) != list(map(len, theirs)):
+        matching.report.problems[paths.join(keys)] = (
+            f"stored groups of {list(map(len, theirs))} parameters, wanted {list(map(len, live))}, "
+            "and they have only positions to be matched by"
+        )
+        return None
+    return dict(zip(mine, others, strict=True))
+
+
+def _install(optimizer: Optimizer, state: Tree, settings: list[Tree], rest: Tree) -> None:
+    inner = fence.stepper(optimizer)
+    if wrappers.is_partitioned(optimizer):
+        for group, taken in zip(optimizer.param_groups, settings, strict=True):
+            group.update(taken)
+    groups = [group | taken for group, taken in zip(inner.param_groups, settings, strict=False)]
+    # ZeRO 3 lists a parameter only while it steps it, and `load_state_dict` knows no other.
+    if not optimizers.has_own_loading(inner) or not any(_members(inner)):
+        # This is how `load_state_dict` ends. Before that, it casts each moment to its parameter's dtype.
+        for group, new in zip(inner.param_groups, groups, strict=True):
+            group.update(new)
+        inner.__setstate__({"state": defaultdict(dict, state), "param_groups": inner.param_groups})
+        return
+    parameters = [p for group in groups for p in group["params"]]
+    position = {id(p): at for at, p in enumerate(parameters)}
+    by_position = {position.get(id(key), key): moments for key, moments in state.items()}
+    packed = [group | {"params": [position[id(p)] for p in group["params"]]} for group in groups]
+    inner.load_state_dict({"state": by_position, "param_groups": packed, **rest})
+    for parameter in parameters:
+        for key, ours in state.get(parameter, {}).items():
+            theirs = inner.state.get(parameter, {}).get(key)
+            was_cast = (
+                isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor) and ours.dtype != theirs.dtype
+            )
+            if was_cast or isinstance(ours, str):
+                inner.state[parameter][key] = ours

@@ -1,0 +1,40 @@
+"""Any object with `state_dict()` and `load_state_dict()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.format.paths import Keys
+from tensorkeep.state import wrappers
+from tensorkeep.state.kinds.kind import Finish, Kind
+
+if TYPE_CHECKING:
+    from tensorkeep.state.capture import Capture
+    from tensorkeep.state.matching import Matching
+
+
+class StatefulKind(Kind):
+    def matches(self, value: Any) -> bool:
+        return wrappers.is_stateful(value)
+
+    def find(self, value: Any, keys: Keys, find_in: Callable[[Any, Keys], None]) -> bool:
+        if isinstance(value, dict):
+            find_in(dict(value), keys)
+        return not isinstance(value, dict)
+
+    def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
+        return value.state_dict()
+
+    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        value = self.state_to_load(live, matching.own_value(stored, keys), keys, matching)
+
+        def finish() -> Any:
+            live.load_state_dict(value())
+            return live
+
+        return finish
+
+    def state_to_load(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        """The argument of its `load_state_dict`."""
+        return matching.rebuild(live.state_dict(), stored, keys)

@@ -1,0 +1,98 @@
+"""Tensors, a `DTensor` included. A restore fills the live one, which stays the object that it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from tensorkeep.compat import sharding
+from tensorkeep.format import tree
+from tensorkeep.format.composite import Composite
+from tensorkeep.format.paths import Keys
+from tensorkeep.format.tree import Stored
+from tensorkeep.state import leaves
+from tensorkeep.state.allocate import with_huge_pages
+from tensorkeep.state.kinds.kind import Finish, Kind
+from tensorkeep.state.leaves import Motion, Role, Use
+
+if TYPE_CHECKING:
+    from tensorkeep.state.capture import Capture
+    from tensorkeep.state.matching import Matching
+
+
+_TRAINED = Use(Role.REPLICATED, Motion.TRAINED, is_parameter=True)
+_IDLE = Use(Role.REPLICATED, Motion.IDLE, is_parameter=True)
+_FROZEN = Use(Role.REPLICATED, Motion.FROZEN, is_parameter=True)
+_BUFFER = Use(Role.COMPARED, Motion.OTHER, is_parameter=False)
+
+
+class TensorKind(Kind):
+    is_object = False
+    is_filled = True
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
+        is_trained = id(value) in capture.trained
+        if isinstance(value, nn.Parameter):
+            use = (_TRAINED if is_trained else _IDLE) if value.requires_grad else _FROZEN
+        elif value.requires_grad and value.is_leaf:
+            use = Use(Role.COMPARED, Motion.TRAINED if is_trained else Motion.IDLE, is_parameter=True)
+        else:
+            use = _BUFFER
+        return capture.leaves.add(value, keys, use, id(value) in capture.deferred)
+
+    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        leaves.check_form(live, keys)
+        if not leaves.is_dense(live):
+            _restore_composite(live, stored, keys, matching)
+        elif matching.fits(live, stored, keys):
+            matching.fill(live if has_memory(live) else _materialise(live, matching), stored, keys)
+        return lambda: live
+
+    def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        if not tree.handles(stored):
+            return matching.fresh(stored)
+        if sharding.is_dtensor(template):
+            return self.restore(torch.empty_like(template), stored, keys, matching)
+        if isinstance(stored, Stored):
+            matching.note_origin(stored, keys)
+        return matching.fresh(stored, matching.place(template))
+
+
+def _restore_composite(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> None:
+    kind = "quantized" if live.is_quantized else str(live.layout).removeprefix("torch.")
+    if not isinstance(stored, Composite) or stored.kind != kind or stored.about["shape"] != live.shape:
+        matching.refuse(keys, stored, f"{kind} {list(live.shape)}")
+        return
+    value = matching.fresh(stored, live.device)
+    # The number of elements in a sparse tensor may change, which `copy_` does not allow for.
+    matching.early.append(lambda: sharding.swap(live, value() if live.is_quantized else value().to(live.dtype)))
+
+
+def _materialise(live: torch.Tensor, matching: Matching) -> torch.Tensor:
+    """Real memory for a meta or expanded tensor. Ties and optimizers go on seeing the same object."""
+    if id(live) not in matching.materialised:
+        device = matching.place(live) if live.is_meta else live.device
+        real = with_huge_pages(torch.empty_like(live, device=device, requires_grad=False))
+        matching.materialised[id(live)] = real
+        matching.early.append(lambda: sharding.swap(live, real))
+    return matching.materialised[id(live)]
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether each element of a dense tensor has a place of its own. Those of an expanded one do not."""
+    strides = tensor.stride()
+    is_expanded = 0 in strides and any(step == 0 and size > 1 for step, size in zip(strides, tensor.shape, strict=True))
+    return not tensor.is_meta and not (is_expanded and tensor.numel())
+
+
+def sizes(values: Iterable[Any], ranks: int) -> Iterator[tuple[torch.Tensor, int]]:
+    """The dense tensors among `values`, with this rank's share of their bytes."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and value.layout == torch.strided:
+            yield value, sharding.local(value).nbytes if sharding.is_dtensor(value) else value.nbytes // ranks

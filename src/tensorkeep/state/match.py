@@ -1,0 +1,112 @@
+"""One rank's whole state, matched to what all ranks stored."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, Protocol
+
+import torch
+
+from tensorkeep.format import merge, paths, tree
+from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.state.adapt import adapt
+from tensorkeep.state.allocate import Allocator
+from tensorkeep.state.kinds import kind_of
+from tensorkeep.state.kinds.container import restore_by_key
+from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.per_rank import unmix
+from tensorkeep.state.matching import DIFFERED, Matching
+from tensorkeep.state.selection import Selection
+from tensorkeep.state.survey import Survey
+
+
+class Trees(Protocol):
+    """A checkpoint, as far as it can be known without reading a tensor."""
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks have values of their own here."""
+
+    @property
+    def per_rank(self) -> Sequence[str]:
+        """The paths of the plain values that differed between them."""
+
+    def tree(self, rank: int | None = None) -> Tree:
+        """All ranks' values as one tree, or one rank's own. The caller may keep it, and must not change it."""
+
+    def check(self, stored: Stored) -> None:
+        """Make sure that the files really have that many bytes, before memory is allocated for them."""
+
+
+class Match:
+    """Making one touches nothing. The caller does the `reads`, which write to `written`, and then calls `finish`.
+
+    Nothing in it refers back to it, so the tensors that a restore has replaced are freed along with it.
+    Only the thread that restores touches it.
+    """
+
+    def __init__(
+        self,
+        state: dict[Any, Any],
+        trees: Trees,
+        selection: Selection,
+        device: torch.device | None,
+        *,
+        rank: int,
+        ranks: int,
+        is_foreign: bool,
+    ) -> None:
+        resized = trees.ranks not in (1, ranks)
+        stored, own = trees.tree(), {}
+        if trees.ranks > 1 and not resized:
+            own = trees.tree(rank)
+            stored = merge.merge(own, stored)
+            own, _ = selection.apply(own)
+        survey = Survey(state)
+        stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else None)
+        if trees.ranks > 1:
+            unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
+        matching = self._matching = Matching(survey, selection, stored, own, Allocator(trees.check), device, resized)
+        self.report, self.ties = matching.report, matching.ties
+        self.reads, self.written = matching.allocator.reads, matching.written
+        self.report.skipped += left_out
+        self.finish = _restore(state, matching)
+        self.report.skipped = list(dict.fromkeys(self.report.skipped))
+        self._note_differences(trees.per_rank if resized else ())
+        self._note_codecs()
+
+    def _note_differences(self, per_rank: Sequence[str]) -> None:
+        passed = (*self.report.skipped, *self.report.unexpected, *self._matching.self_checked)
+        for path in map(self._matching.selection.renaming.path, per_rank):
+            if not any(paths.covers(above, path) for above in passed):
+                self.report.inexact[path] = DIFFERED
+
+    def _note_codecs(self) -> None:
+        lossy = {read.stored for read in self.reads if read.stored.codec}
+        for keys, leaf in tree.leaves(self._matching.stored) if lossy else ():
+            for part in lossy.intersection(tree.handles(leaf)):
+                self.report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
+
+    def check(self, location: str, strict: bool) -> None:
+        """Raise if the restore must not go ahead."""
+        self.report.check(location, strict, self._matching.selection.unused(), cache(self._matching.inventory))
+
+
+def _restore(state: dict[Any, Any], matching: Matching) -> Finish:
+    survey = matching.survey
+    for keys, entry in survey.entries:
+        kind_of(entry).restore_first(entry, keys, matching)
+    named = {key: item for key, item in matching.stored.items() if key not in survey.implied}
+    finishes = [restore_by_key(state, named, (), matching.report.skipped, matching)]
+    for keys, entry in survey.entries:
+        finishes += kind_of(entry).restore_last(entry, keys, matching)
+    # They refer to `matching`, which must not refer back to them.
+    early, matching.early, matching.matched_first = matching.early, [], {}
+
+    def finish() -> None:
+        with torch.no_grad():
+            for done in early:
+                done()
+        for done in finishes:
+            done()
+
+    return finish
