@@ -20,13 +20,13 @@ import tensorkeep as tk
 from fuzz import forgery
 from fuzz.seeds import ramp
 from tensorkeep import wire
-from tensorkeep.engine.read.native import Native
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.format import compression, index, manifest, tree
 from tensorkeep.format.codecs import CODECS
 from tensorkeep.peers import protocol
-from tensorkeep.peers.served import Served
+from tensorkeep.peers.served import RootServer
 from tensorkeep.run.history import Record, read_manifest
-from tensorkeep.storage import Place
+from tensorkeep.session.schemes import place_at
 from tensorkeep.wire.tensors import TensorMessage
 
 # What a newer tensorkeep or torch may have written is unsupported, not damaged.
@@ -108,9 +108,9 @@ def checkpoints(saved: list[Path], scratch: Path) -> Iterator[Target]:
 
     def run(data: bytes) -> None:
         forgery.write(_parts(data, forgery.Ranks), scratch)
-        store = Place(scratch, None).store
+        store = place_at(scratch, None).store
         with suppress(*_STORED):
-            Native(store, read_manifest(store)).verify(lambda _: None)
+            NativeSource(store, read_manifest(store)).verify(lambda _: None)
         with suppress(*_STORED):
             tk.open(scratch).keys()
         _use(tk.load(scratch))
@@ -188,7 +188,7 @@ def requests(saved: list[Path], scratch: Path) -> Iterator[Target]:
                 raise RuntimeError(error.details()) from None
             raise _Refused(error.details()) from None
 
-    served = Served(Place(saved[0].parent, None).store, "127.0.0.1", 0, lease=60)
+    served = RootServer(place_at(saved[0].parent, None).store, "127.0.0.1", 0, lease=60)
     options = [("grpc.enable_http_proxy", 0)]
     with closing(served), grpc.insecure_channel(served.url.removeprefix("tk://"), options) as channel:
         examples = [("list", (None,)), *(call for folder in saved[:5] for call in _calls_for(folder))]
@@ -198,7 +198,7 @@ def requests(saved: list[Path], scratch: Path) -> Iterator[Target]:
 
 
 def _calls_for(folder: Path) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    store = Place(folder, None).store
+    store = place_at(folder, None).store
     described = read_manifest(store)
     name = manifest.index_name(described.attempt, 0)
     yield "list", (folder.name,)
@@ -206,7 +206,7 @@ def _calls_for(folder: Path) -> Iterator[tuple[str, tuple[Any, ...]]]:
     yield "get", (folder.name, manifest.NAME, 10_000)
     yield "read", (folder.name, name, 8, 100)
     yield "ranges", (folder.name, name, [(0, 8), (8, 100), (50, 0)])
-    handles = [leaf for _, leaf in tree.leaves(Native(store, described).tree()) if isinstance(leaf, tree.Stored)]
+    handles = [leaf for _, leaf in tree.leaves(NativeSource(store, described).tree()) if isinstance(leaf, tree.Stored)]
     for codec, stored in zip(CODECS, handles, strict=False):
         box = tuple(n // 2 for n in stored.shape), tuple(n - n // 2 for n in stored.shape)
         wish = stored.name, str(stored.dtype).removeprefix("torch."), stored.shape, stored.rank, *box

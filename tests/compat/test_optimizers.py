@@ -16,16 +16,6 @@ def test_a_step_is_still_known_from_within():
     assert not optimizers.is_inside_step()
 
 
-def test_a_backward_pass_still_moves_the_version_of_a_gradient():
-    weight = torch.ones(1, requires_grad=True)
-    weight.sum().backward()
-    before = optimizers.gradient_version(weight.grad)
-
-    weight.sum().backward()
-
-    assert optimizers.gradient_version(weight.grad) > before
-
-
 @pytest.mark.parametrize("register", ["register_load_state_dict_pre_hook", "register_load_state_dict_post_hook"])
 def test_load_hooks_are_still_seen(register):
     optimizer = sgd()

@@ -3,7 +3,6 @@
 import sys
 import traceback
 
-import torch
 from torch.optim import Optimizer
 
 # The attribute that holds the optimizer or scheduler that these hand their calls to.
@@ -34,11 +33,6 @@ _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 def is_inside_step() -> bool:
     """Whether the caller is a closure or a hook of an optimizer's `step()`."""
     return any(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def gradient_version(grad: torch.Tensor) -> int:
-    """A count that goes up when a backward pass adds to `grad`."""
-    return grad._version
 
 
 def has_own_loading(optimizer: Optimizer) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkeep import devices
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.generators import Generator as Generator
 from tensorkeep.format.generators import byte_tensor, numpy_state
@@ -26,11 +27,8 @@ def global_generators() -> dict[str, Generator]:
 def capture(*, accelerator: bool = False) -> dict[str, Any]:
     """The global generators' states; with `accelerator`, the current device's too if it is in use."""
     states = {name: state_of(generator) for name, generator in global_generators().items()}
-    if accelerator and (device := torch.accelerator.current_accelerator()) is not None:
-        module = torch.get_device_module(device)
-        # Asking an idle device would create its context. MPS has none to create.
-        if getattr(module, "is_initialized", module.is_available)():
-            states[device.type] = module.get_rng_state().numpy().tobytes()
+    if accelerator and (device := devices.accelerator()) and (state := device.get_rng_state()) is not None:
+        states[device.device.type] = state.numpy().tobytes()
     return states
 
 
@@ -48,9 +46,8 @@ def apply(states: Mapping[str, Any], *, accelerator: bool = False) -> None:
     """Put back what `capture` gave. A device's state is passed over where there is no such device."""
     for name, generator in global_generators().items():
         set_state(generator, states[name])
-    device = torch.accelerator.current_accelerator() if accelerator else None
-    if device is not None and device.type in states and torch.accelerator.is_available():
-        torch.get_device_module(device).set_rng_state(byte_tensor(states[device.type]))
+    if accelerator and (device := devices.accelerator()) and device.device.type in states:
+        device.set_rng_state(byte_tensor(states[device.device.type]))
 
 
 class GeneratorSet:

@@ -1,15 +1,13 @@
 """New tensors for stored ones that have no live place to go."""
 
 import copy
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tensorkeep.compat.sharding import local
+from tensorkeep.devices import memory
 from tensorkeep.format import boxes, composite, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import Read, Stored
@@ -18,7 +16,6 @@ from tensorkeep.state.selection import HOLE
 MapLocation = torch.device | str | int | None
 
 CPU = torch.device("cpu")
-_HUGE_PAGE = 2 << 20
 
 
 def device_of(map_location: MapLocation) -> torch.device | None:
@@ -35,15 +32,8 @@ def device_of(map_location: MapLocation) -> torch.device | None:
 
 def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, fresh from the allocator. Faulting it in by small pages would take longer than reading it."""
-    part = local(tensor)
-    if sys.platform == "linux" and part.is_cpu and part.nbytes >= _HUGE_PAGE:
-        start = part.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(part.nbytes), mmap.MADV_HUGEPAGE)
+    memory.advise_huge_pages(local(tensor))
     return tensor
-
-
-if sys.platform == "linux":
-    _madvise = ctypes.CDLL(None).madvise
 
 
 class Allocator:

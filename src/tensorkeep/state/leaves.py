@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import nn
 
+from tensorkeep import devices
 from tensorkeep.compat import sharding
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes, header, paths
@@ -109,7 +110,8 @@ class Leaves:
             parts = value if isinstance(value, Sharded) else sharded.of_dtensor(value, name)
             role, split, shards, shape = Role.SHARDED, parts.split, parts.shards, parts.shape
             size = _size(shards, keys)
-        if deferred := deferred and size >= _DEFER_FROM and (shards[0][1].is_cpu or shards[0][1].is_cuda):
+        deferred = deferred and size >= _DEFER_FROM
+        if deferred := deferred and (shards[0][1].is_cpu or devices.of(shards[0][1].device).can_defer):
             # An alias holds on to the memory, should the owner be given other memory in the meantime.
             shards = [(box, tensor.detach()) for box, tensor in shards]
         leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.optim import SGD, Optimizer
 
-from tensorkeep.compat import composites
-from tensorkeep.compat.optimizers import gradient_version
+from tensorkeep.compat import composites, tensors
 from tensorkeep.compat.sharding import local
 from tensorkeep.state import fence
 
@@ -52,7 +51,7 @@ class StepWatcher:
     def has_pending_gradients(self) -> bool:
         for optimizer, used in self._used.items():
             for grad in _ends(optimizer):
-                is_new = not any(seen() is grad and version == gradient_version(grad) for seen, version in used)
+                is_new = not any(seen() is grad and version == tensors.version(grad) for seen, version in used)
                 # Zeros have been cleared.
                 if is_new and _sample(grad).any():
                     return not self._has_overflow()
@@ -82,7 +81,7 @@ def _sample(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _marks(optimizer: Optimizer) -> list[_Mark]:
-    return [(weakref.ref(grad), gradient_version(grad)) for grad in _ends(optimizer)]
+    return [(weakref.ref(grad), tensors.version(grad)) for grad in _ends(optimizer)]
 
 
 def _hook(steps: weakref.ref[StepWatcher]) -> Callable[..., None]:

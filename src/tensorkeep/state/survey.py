@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorkeep import devices
 from tensorkeep.compat.sharding import Window
+from tensorkeep.devices.device import Device
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths
 from tensorkeep.format.paths import Keys
@@ -57,14 +59,14 @@ def optimizers(state: Mapping[Any, Any]) -> list[Optimizer]:
     return [optimizer for keys, entry in entries(state) for optimizer in kind_of(entry).optimizers(entry, keys)]
 
 
-def footprint(state: Mapping[Any, Any], ranks: int) -> tuple[int, bool]:
-    """About how many bytes this rank will write of its modules and optimizers, and whether any are on a GPU."""
+def footprint(state: Mapping[Any, Any], ranks: int) -> tuple[int, list[Device]]:
+    """About how many bytes this rank will write of its modules and optimizers, and the devices that they are on."""
     sizes: dict[torch.Tensor, int] = {}
     for keys, entry in entries(state):
         for tensor, size in kind_of(entry).sizes(entry, keys, ranks):
             # An entry gives no bytes for a tensor that it has counted along with another.
             sizes[tensor] = min(size, sizes.get(tensor, size))
-    return sum(sizes.values()), any(t.is_cuda for t in sizes)
+    return sum(sizes.values()), devices.holding(sizes)
 
 
 class Survey:

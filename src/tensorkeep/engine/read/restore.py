@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.devices import cuda, generators, memory
+from tensorkeep import devices
+from tensorkeep.devices import generators, memory
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.tree import Read
@@ -145,11 +146,11 @@ class Restore:
         # No rank writes before all have found that the checkpoint fits them.
         self._exchange.ask(None, lambda _: None)
         fence.wait_for_all()
-        cuda.settle(read.into for read in reads)
+        devices.synchronize(read.into for read in reads)
         self.has_written |= bool(live)
         torch.autograd.graph.increment_version(live)
         source.read(reads)
-        cuda.settle(read.into for read in reads)
+        devices.synchronize(read.into for read in reads)
 
 
 def _holds(tie: Tie, source: Source) -> bool:
@@ -170,5 +171,5 @@ def load(source: Source, node: Any, device: torch.device) -> Any:
         allocator = Allocator(source.check)
         value = allocator.value(node, device)
         source.read(allocator.reads)
-        cuda.settle(read.into for read in allocator.reads)
+        devices.synchronize(read.into for read in allocator.reads)
         return value()
