@@ -1,1 +1,1 @@
-"""Moved to `tensorkeep.state`."""
+from tensorkeep.state.report import Report as Report
