@@ -29,7 +29,7 @@ def share_written(checkpoint, before):
 
 
 def findings(checkpoint):
-    return NativeSource(checkpoint._store, checkpoint._manifest).verify(lambda _: None)
+    return NativeSource(checkpoint._reader.store, checkpoint._reader.manifest).verify(lambda _: None)
 
 
 def read_as_documented(checkpoint, name):

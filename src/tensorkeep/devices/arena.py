@@ -83,7 +83,7 @@ class Arena:
         pool = self._pool.get()
         pool.wanted = min(-(-size // self.block), self.capacity) if size >= self.block else 0
         if pool.count < pool.wanted:
-            threads.thread("warm", lambda: self._touch(pool, devices or ()), daemon=True).start()
+            threads.thread("warm", lambda: self._touch(pool, devices), daemon=True).start()
 
     def _touch(self, pool: _Pool, devices: Sequence[Device]) -> None:
         while True:

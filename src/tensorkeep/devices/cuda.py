@@ -62,9 +62,3 @@ class Cuda(Accelerator):
                 torch.cuda.cudart().cudaHostUnregister(memory.address(view))
 
         return unpin
-
-
-def settle(tensors):  # type: ignore[no-untyped-def]
-    from tensorkeep import devices
-
-    devices.synchronize(tensors)

@@ -90,14 +90,6 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(data)), mmap.MADV_HUGEPAGE)
 
 
-def move(target: int, source: int, length: int) -> None:
-    ctypes.memmove(target, source, length)
-
-
-def is_flat(tensor: torch.Tensor) -> bool:
-    return bytes_of(tensor) is not None
-
-
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """Torch cannot copy every dtype, but it can the integers of the same size."""
     if tensor.dtype.is_complex or tensor.is_neg():

@@ -136,6 +136,3 @@ def _batches(reads: list[Read]) -> Iterator[list[tuple[Read, Box]]]:
                 room -= box.volume * itemsize
     if batch:
         yield batch
-
-
-LossyPull, Wish = LossyPeerSource, BoxRequest

@@ -94,6 +94,3 @@ class PeerSource(NativeSource):
 
         # gRPC's own threads need as much of the processor as these.
         spans.read(plan, open_file, on_damage, min(-(-cores() // 2), self._store.threads))
-
-
-Pull = PeerSource

@@ -36,7 +36,7 @@ def test_every_kind_of_tensor_comes_back_bit_for_bit(root, limit):
     saved = tk.save(state, root, compress=True, staging_limit=limit, blocking=False).result()
     assert_same(tk.load(root), state)
     assert findings(saved) == []
-    assert saved._manifest.size == size(root) - (root / manifest.NAME).stat().st_size
+    assert saved._reader.manifest.size == size(root) - (root / manifest.NAME).stat().st_size
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -99,7 +99,7 @@ def test_a_part_of_a_tensor_is_read_without_the_rest(root):
     saved = tk.save({"w": weights}, root, compress=True)
     for position in (0, -1):
         flip(data_files(saved)[0], position)
-    source, part = saved._open(), torch.empty(700, 100)
+    source, part = saved._reader.open(), torch.empty(700, 100)
     source.read([Read(source.tree()["w"], Box((600, 200), (700, 100)), part)])
     assert_same(part, weights[600:1300, 200:300])
     with pytest.raises(tk.CorruptError, match=r"\.packed is damaged: w has"):
@@ -118,10 +118,10 @@ def test_damage_anywhere_in_a_file_is_found_with_and_without_decoding(root, comp
     pieces = list(found.pieces(0))
 
     def is_intact():
-        with closing(saved._store.open(file.name)) as reader:
+        with closing(saved._reader.store.open(file.name)) as reader:
             return verified.is_intact(reader, pieces, 2)
 
-    assert found.names(saved._manifest.attempt, 0) == [file.name]
+    assert found.names(saved._reader.manifest.attempt, 0) == [file.name]
     assert [piece.start for piece in pieces] + [file.stat().st_size] == [0] + [piece.stop for piece in pieces]
     assert is_intact()
     for position in (at for start, stop, _ in pieces for at in (start, stop - 1)):
@@ -149,7 +149,7 @@ def test_an_index_that_does_not_fit_its_packed_file_is_damage(root, lie):
     (shard,) = found.shards
     shard = replace(shard, packing=replace(shard.packing, **lie(shard.packing)))
     file.write_bytes(index.encode(replace(found, shards=[shard])))
-    sealed = replace(saved._manifest, indexes=[manifest.seal(file.read_bytes())])
+    sealed = replace(saved._reader.manifest, indexes=[manifest.seal(file.read_bytes())])
     (root / manifest.NAME).write_bytes(manifest.encode(sealed))
     with pytest.raises(tk.CorruptError):
         tk.load(root)

@@ -237,7 +237,7 @@ def test_on_s3_the_base_is_copied_by_the_server_and_read_only_when_in_doubt(mini
             saved = ckpt.save().result()
             up, down = (sum(getattr(r, way) for r in proxy.requests) for way in ("sent", "received"))
             assert findings(saved) == []
-            return saved, round(up / saved._manifest.size, 1), round(down / saved._manifest.size, 1)
+            return saved, round(up / saved._reader.manifest.size, 1), round(down / saved._reader.manifest.size, 1)
 
         with tk.Checkpointer(root, state, keep=1, compress=compress, storage_options=proxy.options) as ckpt:
             assert [save(ckpt)[1:] for _ in range(3)] == [(1, 0), (0, 0), (0, 0)]
@@ -245,7 +245,7 @@ def test_on_s3_the_base_is_copied_by_the_server_and_read_only_when_in_doubt(mini
             ckpt.restore()
             last, *traffic = save(ckpt)
             assert traffic == [0, 1]
-            store = last._store
+            store = last._reader.store
             name = max(store.list().files, key=lambda name: store.open(name).size)
             store.put(name, store.get(name, 1 << 30)[:-4] + b"oops")
             last, *traffic = save(ckpt)

@@ -1,5 +1,6 @@
 """One of our checkpoints as a source. It opens only the indexes and files that a read needs."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -115,7 +116,8 @@ class NativeSource:
                     self._check_packing(shard, shard.packing, stored)
                 if overlap := shard.box.overlap(box):
                     found.append((rank, shard, overlap))
-        if not boxes.tile([overlap for _, _, overlap in found], box):
+        is_one_shard = len(found) == 1 and found[0][2] == box
+        if not is_one_shard and not boxes.tile([overlap for _, _, overlap in found], box):
             raise CorruptError(f"{self.location} is damaged: its shards do not add up to {stored.name}")
         return found
 
@@ -157,6 +159,7 @@ class NativeSource:
         return CorruptError(f"{self._where(name)} is damaged: {shard.name} has the wrong checksum")
 
     def plan(self, reads: Sequence[Read]) -> list[spans.Span]:
+        # By rank and file, and then by the shard's place in it.
         wanted: dict[tuple[int, int], dict[int, tuple[Shard, list[tuple[Read, Box]]]]] = defaultdict(dict)
         for read in reads:
             for rank, shard, overlap in self._locate(read.stored, read.box):
@@ -164,9 +167,7 @@ class NativeSource:
         return [
             span
             for file, shards in wanted.items()
-            for span in spans.join(
-                self._file(*file), (spans.shard_read(*shard) for shard in shards.values()), self._span
-            )
+            for span in spans.join(self._file(*file), itertools.starmap(spans.shard_read, shards.values()), self._span)
         ]
 
     def read(self, reads: Sequence[Read]) -> None:
@@ -209,6 +210,3 @@ class NativeSource:
                 for stored in tree.handles(leaf):
                     self._locate(stored, boxes.whole(stored.shape))
         return list(problems)
-
-
-Native = NativeSource

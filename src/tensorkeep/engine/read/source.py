@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.format.tree import Read
-from tensorkeep.state.fit.match import Trees
+from tensorkeep.state.match import Trees
 
 
 class Source(Trees, Protocol):
@@ -25,6 +25,3 @@ class SourceProvider(Protocol):
     """A store with ways of its own to read a checkpoint: a lossy wire, a second copy."""
 
     def source(self, described: Manifest) -> Source: ...
-
-
-Sourcing = SourceProvider

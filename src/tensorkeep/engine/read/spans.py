@@ -182,7 +182,9 @@ def _deliver(span: Span, fetched: Fetched, room: memoryview | None, on_damage: O
                 break
             # Copied now, while hashing has left it in the cache.
             for first, last, target in wanted.copies:
-                if (begin := max(first, low)) < (end := min(last, high)):
+                if first <= low and high <= last:
+                    memory.copy_bytes(target[low - first : high - first], chunk)
+                elif (begin := max(first, low)) < (end := min(last, high)):
                     memory.copy_bytes(target[begin - first : end - first], chunk[begin - low : end - low])
         else:
             for read, overlap in wanted.others:

@@ -1,1 +1,0 @@
-from tensorkeep.engine.write.lossy import check as check

@@ -1,1 +1,0 @@
-from tensorkeep.storage.verified import is_intact as is_intact
