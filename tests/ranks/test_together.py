@@ -178,7 +178,7 @@ def saves_with_random_delays_are_each_committed_once(folder):
             if delays.random() < 0.5:
                 assert len([name for name in os.listdir(future.result()) if name.endswith(".index")]) == 4
     listed = tk.checkpoints(folder / "delays")
-    assert [(c.step, c._manifest.sequence) for c in listed] == [(step, step + 1) for step in range(20)]
+    assert [(c.step, c._reader.manifest.sequence) for c in listed] == [(step, step + 1) for step in range(20)]
     for checkpoint in listed[::6]:
         tk.restore(state, checkpoint)
         assert state["own"].obj.tolist() == [checkpoint.step + dist.get_rank()] * 4

@@ -102,7 +102,7 @@ def _pack_pairs(mapping: dict[Any, Any], keys: Keys, depth: int, hook: Hook) -> 
     packed = []
     for key, item in mapping.items():
         place = (*keys, key)
-        packed.append(_pack(key, place, depth, _refuse_tensor))
+        packed.append(key if type(key) is str and key.isascii() else _pack(key, place, depth, _refuse_tensor))
         packed.append(_pack(item, place, depth, hook))
     _check_distinct(mapping, packed[::2], keys)
     return packed

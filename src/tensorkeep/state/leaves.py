@@ -83,12 +83,9 @@ class Leaves:
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
         """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
-        is_whole = type(value) in sharding.PLAIN or _is_whole(value, keys)
-        if type(value) is not Sharded:
-            if type(value) not in sharding.PLAIN or value.is_nested:
-                check_form(value, keys)
-            if not is_dense(value):
-                return value
+        is_whole = (type(value) in sharding.PLAIN and not value.is_nested) or _is_whole(value, keys)
+        if type(value) is not Sharded and not is_dense(value):
+            return value
         address = value.data_ptr() if is_whole else 0
         identity: Hashable = address or -id(value)
         if (seen := self._seen.get(identity)) and address and tie_key(seen[1]) != tie_key(value):
@@ -131,10 +128,13 @@ class Leaves:
 
 
 def _is_whole(value: Any, keys: Keys) -> bool:
-    """Whether a value of a special type is not sharded."""
+    """Whether a value of a special type is not sharded. Raises for one that cannot be stored at all."""
+    if isinstance(value, Sharded) or sharding.is_dtensor(value):
+        return False
     if nn.parameter.is_lazy(value):
         raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
-    return not (isinstance(value, Sharded) or sharding.is_dtensor(value))
+    check_form(value, keys)
+    return True
 
 
 def check_form(tensor: torch.Tensor, keys: Keys) -> None:

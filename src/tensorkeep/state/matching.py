@@ -106,12 +106,12 @@ class Matching:
     def inventory(self) -> Inventory:
         live: dict[str, boxes.Shape | None] = {}
         modules = []
+        for keys, view in self.survey.modules():
+            own = {paths.join((*keys, key)): _shape(value) for key, value in view.values.items()}
+            modules.append(list(own))
+            live |= own
         for keys, entry in self.survey.entries:
-            if isinstance(entry, torch.nn.Module):
-                own = {paths.join((*keys, key)): _shape(v) for key, v in self.survey.view(entry).values.items()}
-                modules.append(list(own))
-                live |= own
-            elif isinstance(wrappers.bare(entry), Optimizer | LRScheduler):
+            if isinstance(wrappers.bare(entry), Optimizer | LRScheduler):
                 names = ["param_groups"] if isinstance(entry, Optimizer) else entry.state_dict()
                 live |= {paths.join((*keys, name)): None for name in names}
         return Inventory(dict(_shapes(self.stored, ())), live, modules, self.selection.renaming.origins)

@@ -3,8 +3,9 @@
 from collections import OrderedDict
 from typing import Any
 
-import torch
+import numpy as np
 
+from tensorkeep.compat import sharding
 from tensorkeep.state.kinds.container import ContainerKind
 from tensorkeep.state.kinds.deepspeed import DeepSpeedKind
 from tensorkeep.state.kinds.generator import GeneratorKind
@@ -38,7 +39,7 @@ KINDS: list[Kind] = [
 ]
 
 # A state has thousands of values of these exact types, and all of one type are of one kind.
-_COMMON = {torch.Tensor, torch.nn.Parameter, dict, OrderedDict, list, tuple, int, float, bool, str, bytes, type(None)}
+_COMMON = {*sharding.PLAIN, np.ndarray, dict, OrderedDict, list, tuple, set, int, float, bool, str, bytes, type(None)}
 _by_type: dict[type, Kind] = {}
 
 
@@ -46,6 +47,6 @@ def kind_of(value: Any) -> Kind:
     if kind := _by_type.get(type(value)):
         return kind
     kind = next(kind for kind in KINDS if kind.matches(value))
-    if type(value) in _COMMON:
+    if type(value) in _COMMON or isinstance(value, np.generic):
         _by_type[type(value)] = kind
     return kind

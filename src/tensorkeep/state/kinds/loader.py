@@ -35,6 +35,8 @@ class LoaderKind(StatefulKind):
 
 
 class BareLoaderKind(PlainKind):
+    is_object = True
+
     def matches(self, value: Any) -> bool:
         return isinstance(value, DataLoader)
 

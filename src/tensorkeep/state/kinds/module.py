@@ -113,10 +113,6 @@ def _has_other_shape(live: torch.Tensor, stored: Any) -> bool:
     return isinstance(stored, Stored) and not nn.parameter.is_lazy(live) and stored.shape != live.shape
 
 
-def _parts(view: ModuleView) -> list[nn.Module]:
-    return [part for _, part in view.parts]
-
-
 def _is_plain(value: Any, view: ModuleView) -> bool:
     is_whole = isinstance(value, torch.Tensor) and not sharding.is_dtensor(value) and not view.is_flattened
     return is_whole and leaves.is_dense(value) and has_memory(value)
@@ -141,7 +137,7 @@ class _NoCopies(TorchFunctionMode):
 def _stand_ins(view: ModuleView) -> Iterator[None]:
     """Within, the module has tensors without data. What is assigned to its attributes is undone afterwards."""
     tables: list[dict[str, Any]] = [
-        t for part in _parts(view) for t in (modules.parameters(part), modules.buffers(part), vars(part))
+        t for _, part in view.parts for t in (modules.parameters(part), modules.buffers(part), vars(part))
     ]
     before = [dict(table) for table in tables]
     try:
@@ -163,7 +159,7 @@ def _rehearse(view: ModuleView, stored: dict[Any, Any], metadata: Any) -> tuple[
 
     The hooks see tensors without data, and nothing is copied. `None` if they cannot work with that.
     """
-    if view.is_flattened or not any(map(modules.may_migrate, _parts(view))):
+    if view.is_flattened or not any(modules.may_migrate(part) for _, part in view.parts):
         return None
     lazy = any(map(nn.parameter.is_lazy, view.values.values()))
     if lazy or torch.__future__.get_swap_module_params_on_conversion():

@@ -80,8 +80,8 @@ class DeepSpeedKind(ModuleKind):
         return view.values
 
     def restore_last(self, entry: Any, keys: Keys, matching: Matching) -> list[Finish]:
-        if isinstance(view := matching.survey.views.get(id(entry)), _EngineView):
-            return _restore_parts(view.engine, matching)
+        if is_engine(entry):
+            return _restore_parts(Engine(entry, keys), matching)
         if any(map(deepspeed.has_master, entry.parameters())) and not _count_engines(matching.survey):
             matching.report.inexact[paths.join(keys)] = (
                 "DeepSpeed's master weights will overwrite it at the next step; put the engine in the state instead"

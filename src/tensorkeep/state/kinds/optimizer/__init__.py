@@ -188,7 +188,7 @@ def _was_skipped(name: Hashable, keys: Keys, matching: Matching) -> bool:
 def _stored_names(
     groups: list[list[tuple[torch.Tensor, list[NamedParameter]]]], stored: list[Tree], keys: Keys, matching: Matching
 ) -> dict[Hashable, Hashable] | None:
-    """The stored name of each named: its own, or by position where only one side has names."""
+    """The stored name of each parameter: its own, or by position where only one side has names."""
     live = [[named.name for _, parts in group for named in parts] for group in groups]
     theirs = [group.get("params", []) for group in stored]
     mine, others = [name for names in live for name in names], [name for names in theirs for name in names]

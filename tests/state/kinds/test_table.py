@@ -109,5 +109,6 @@ def test_a_restore_refuses_the_tensors_that_a_save_refuses_before_it_writes(tmp_
     assert_refused_alike(tmp_path, place(torch.ones(2, 2)), place(REFUSED[name]()))
 
 
-def test_a_loader_without_a_position_is_refused_and_not_replaced(tmp_path):
-    assert_refused_alike(tmp_path, tk.resumable(DataLoader(range(4))), DataLoader(range(4)))
+@pytest.mark.parametrize("place", [lambda loader: loader, lambda loader: [loader]])
+def test_a_loader_without_a_position_is_refused_and_not_replaced(tmp_path, place):
+    assert_refused_alike(tmp_path, place(tk.resumable(DataLoader(range(4)))), place(DataLoader(range(4))))
