@@ -64,7 +64,11 @@ def three_groups_in_turn(rank, folder, addresses):
 def test_saves_outlast_their_group_and_checkpointers_follow_the_next(tmp_path, scheme):
     addresses = [free_address() if scheme == "tcp" else f"file://{tmp_path}/store-{n}" for n in range(3)]
     spawn(three_groups_in_turn, tmp_path, addresses)
-    assert [(c.step, len(c._manifest.indexes)) for c in tk.checkpoints(tmp_path / "run")] == [(1, 2), (2, 2), (3, 2)]
+    assert [(c.step, len(c._reader.manifest.indexes)) for c in tk.checkpoints(tmp_path / "run")] == [
+        (1, 2),
+        (2, 2),
+        (3, 2),
+    ]
 
 
 def the_host_freezes(rank, folder, address):
