@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep.compat.modules import set_versions
 from tensorkeep.foreign import allowed
 from tensorkeep.foreign.allowed import NotAllowed
 from tensorkeep.foreign.pickles import OUTSIDE, Call, Name, Parsed
@@ -130,7 +131,7 @@ class _Interpreter:
     def _mapping(self, kind: Any, call: Call) -> Any:
         mapping = kind(dict(self._argument(call.args[0]) if call.args else ()) | self._pairs(call))
         if kind is OrderedDict and isinstance(metadata := self.value(_attributes(call).get("_metadata")), dict):
-            vars(mapping)["_metadata"] = metadata
+            set_versions(mapping, metadata)
         return mapping
 
     def _unknown(self, name: str, call: Call) -> Any:

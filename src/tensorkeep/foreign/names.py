@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorkeep.compat.modules import set_versions, versions
 from tensorkeep.foreign.tensors import JoinedTensor, View
 from tensorkeep.format import paths, tree
 from tensorkeep.format.composite import Composite
@@ -17,7 +18,7 @@ from tensorkeep.state.wrappers import PARALLEL, plain_name
 def is_state_dict(node: Any) -> bool:
     if not isinstance(node, dict) or not all(type(key) is str for key in node):
         return False
-    if hasattr(node, "_metadata"):
+    if versions(node) is not None:
         return True
     rest = [item for key, item in node.items() if not key.endswith("_extra_state") and not is_placeholder(item)]
     return bool(rest) and all(isinstance(item, View | JoinedTensor | Stored | Composite) for item in rest)
@@ -55,9 +56,9 @@ def each_optimizer(node: Any, change: Callable[[Tree], Tree]) -> Any:
 def _unwrap(state: Tree) -> Tree:
     plain = _plain_names(list(state))
     result = tree.like(state, [(plain(name), item) for name, item in state.items()])
-    if metadata := getattr(state, "_metadata", None):
+    if metadata := versions(state):
         # A wrapper comes before its module, and ends up with the same name.
-        vars(result)["_metadata"] = OrderedDict((plain(str(name)), item) for name, item in metadata.items())
+        set_versions(result, OrderedDict((plain(str(name)), item) for name, item in metadata.items()))
     return result  # type: ignore[no-any-return]
 
 

@@ -315,6 +315,7 @@ def _logs_given_to(child: BaseProcess) -> list[EventLog]:
     return [log for end in processes.given_to(child, MPFuture) if (log := _pending.get(id(end)))]
 
 
+@forks.before_fork
 def _watch_children() -> None:
     """A child may be killed before it can claim its ends, so the parent notes whose they are."""
     for child in processes.unstarted() if _pending else ():
@@ -326,7 +327,3 @@ def _watch_children() -> None:
 def _claim_ends(child: BaseProcess) -> None:
     for log in _logs_given_to(child) if _pending else ():
         log.claim()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_watch_children)
