@@ -29,7 +29,7 @@ from tensorkeep.state import survey
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
-from tensorkeep.state.steps import Steps
+from tensorkeep.state.steps import StepWatcher
 from tensorkeep.storage.place import Location, Place, is_same
 from tensorkeep.storage.store import Readable
 
@@ -115,7 +115,7 @@ class Checkpointer:
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._is_closed = self._is_warm = self._has_warned = False
         warm = weakref.WeakMethod(self._warm)
-        self._steps = Steps(lambda: (warm() or bool)())
+        self._steps = StepWatcher(lambda: (warm() or bool)())
         self._steps.watch(survey.optimizers(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:

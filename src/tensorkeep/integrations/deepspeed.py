@@ -15,7 +15,7 @@ from tensorkeep.session.destinations import Folder, RootForOneSave
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
-from tensorkeep.state.deepspeed import Engine, is_engine
+from tensorkeep.state.kinds.deepspeed.engine import Engine, is_engine
 from tensorkeep.storage.place import Location
 from tensorkeep.storage.store import Readable, committable
 

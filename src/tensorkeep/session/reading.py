@@ -14,7 +14,7 @@ from tensorkeep.run.history import History, Record
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, choose, nothing_at
 from tensorkeep.session.tracker import wait_for_loose_saves
-from tensorkeep.state.fit import Report
+from tensorkeep.state.report import Report
 from tensorkeep.state.survey import check_state
 from tensorkeep.storage.place import Place
 
