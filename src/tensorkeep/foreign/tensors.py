@@ -115,7 +115,8 @@ def _known(view: View, cursor: Cursor) -> View:
 
 def concatenated(flats: Sequence[View], start: int, shape: Shape) -> Pieces:
     """The pieces of the tensor that begins at element `start` of the one-dimensional `flats` put end to end."""
-    pieces, whole, low = [], boxes.whole(shape), -start
+    pieces: Pieces = []
+    whole, low = boxes.whole(shape), -start
     for flat in flats:
         at = max(low, 0)
         for box in whole.runs(at, min(low + flat.count, whole.volume)):
