@@ -91,10 +91,14 @@ class ReplayableIterator(Iterator[Any]):
             self._later.append((call, name, state))
 
 
+def first_states(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The state in which a recorded iterator first found each generator that it drew from."""
+    return {name: state for _, name, state in reversed(saved["notes"])}
+
+
 def opening_of(saved: Mapping[str, Any], *, calls: int) -> dict[str, Any]:
     """The record of an iterator that opens on the same draws, and is then cut up differently."""
-    first = {name: state for _, name, state in reversed(saved["notes"])}
-    return opening_on(first, calls=min(calls, saved["calls"]))
+    return opening_on(first_states(saved), calls=min(calls, saved["calls"]))
 
 
 def opening_on(states: Mapping[str, Any], *, calls: int) -> dict[str, Any]:

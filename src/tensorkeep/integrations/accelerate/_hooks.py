@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from tensorkeep.compat import modules
 from tensorkeep.state import wrappers
 
 
@@ -19,9 +20,14 @@ def as_left_by_hooks(offered: list[tuple[nn.Module, Any]], weights: list[Any]) -
 
 def _stand_in(model: nn.Module, values: Any) -> nn.Module:
     """A module with `values` for a `state_dict()`. It has the model's parameters, which name the optimizer's state."""
-    plain = type(values)((wrappers.plain_key(model, key), value) for key, value in values.items())
-    if metadata := getattr(values, "_metadata", None):
-        plain._metadata = type(metadata)((wrappers.plain_key(model, key), item) for key, item in metadata.items())
-    inner, stand_in = wrappers.unwrap(model), nn.Module()
-    vars(stand_in).update(_modules=inner._modules, _parameters=inner._parameters, state_dict=lambda: plain)
+    plain = _with_plain_keys(model, values)
+    if versions := modules.versions(values):
+        modules.set_versions(plain, _with_plain_keys(model, versions))
+    stand_in = nn.Module()
+    modules.share_members(wrappers.unwrap(model), stand_in)
+    vars(stand_in)["state_dict"] = lambda: plain
     return stand_in
+
+
+def _with_plain_keys(model: nn.Module, items: Any) -> Any:
+    return type(items)((wrappers.plain_key(model, key), item) for key, item in items.items())

@@ -18,7 +18,8 @@ from torch.utils.data import (
 )
 
 from tensorkeep.data.generator_search import find_generators
-from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators
+from tensorkeep.data.replay import first_states
+from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators, set_state
 
 # Their order follows from one generator, whatever the number of ranks.
 _RETRACEABLE = (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -88,12 +89,12 @@ def retrace(loader: Any, position: Mapping[str, Any] | None) -> bytes | None:
     if type(_unsharded(loader)) is not BatchSampler or not isinstance(sampler, _RETRACEABLE):
         return None
     # A rank that is sent its batches has no position, and needs only the number of indices.
-    opening = {name: state for _, name, state in reversed(position["draws"]["notes"] if position else [])}
+    opening = first_states(position["draws"]) if position else {}
     # Accelerate gives a sampler a generator of its own on several ranks, and none on one.
     generator = None
     if own := [state for name, state in opening.items() if name.startswith("sampler")]:
         generator = torch.Generator()
-        GeneratorSet({"own": generator}).write({"own": own[0]})
+        set_state(generator, own[0])
     attributes, shared = dict(vars(sampler)), GeneratorSet(global_generators())
     with shared.preserved():
         shared.write(opening)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
+from tensorkeep.compat import modules
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths, values
 from tensorkeep.format.paths import Keys
@@ -37,8 +38,8 @@ def pack(checkpoint: dict[str, Any]) -> dict[str, Any]:
             packed[key] = _hyperparameters(key, value, kinds)
         else:
             packed[key] = _plain(value, (key,), kinds)
-    if hasattr(checkpoint, "_metadata"):
-        vars(packed)["_metadata"] = checkpoint._metadata
+    if (versions := modules.versions(checkpoint)) is not None:
+        modules.set_versions(packed, versions)
     if kinds:
         packed[KINDS] = kinds
     return packed
