@@ -13,14 +13,19 @@ from torch import nn
 from tensorkeep.api import listing
 from tensorkeep.api.checkpoint import Checkpoint
 from tensorkeep.compat.accelerate import registered
+from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
-from tensorkeep.integrations._saving import Saves
 from tensorkeep.integrations.accelerate import _loaders
 from tensorkeep.integrations.accelerate._hooks import as_left_by_hooks
 from tensorkeep.integrations.accelerate._participants import Participants, find_participants
 from tensorkeep.integrations.accelerate._position import BackwardCount, Position
 from tensorkeep.integrations.accelerate._project import Project, is_accelerates, is_ours, supersede
+from tensorkeep.ranks.group import Ranks
+from tensorkeep.run.label import label
 from tensorkeep.runtime import log
+from tensorkeep.session.destinations import Folder, RootForOneSave
+from tensorkeep.session.schemes import place_at
+from tensorkeep.session.session import Session
 from tensorkeep.state import wrappers
 
 # Their models and optimizers are saved by code of their own.
@@ -52,7 +57,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._saves, self._own_saves = Saves(rng=True), Saves(rng=True, group="self")
+        self._session = Session(SaveOptions(rng=True))
+        # For a script that saves on the main process alone.
+        self._solo_session = Session(SaveOptions(rng=True), partial(Ranks, "self"))
         self._backwards = BackwardCount()
         super().__init__(*args, **kwargs)
 
@@ -149,7 +156,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             # The script may change directory before the save has ended.
             pinned = Project(project.root.absolute())
             prune = None if settings.total_limit is None else partial(pinned.prune, number, kept)
-            self._saves.to_root(self._state_to_save(folder), project.root, step=number, blocking=blocking, then=prune)
+            state = self._state_to_save(folder)
+            root = RootForOneSave(place_at(project.root), then=prune)
+            self._session.save(state, root, partial(label, number, None, None), blocking=blocking)
         elif output_dir is None:
             raise TypeError("save_state() needs a folder, or ProjectConfiguration(automatic_checkpoint_naming=True).")
         else:
@@ -210,26 +219,28 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             CheckpointError: That save failed.
         """
         try:
-            self._saves.close()
-            self._own_saves.close()
+            self._session.close()
+            self._solo_session.close()
         finally:
             super().end_training()
 
     def _wait(self) -> None:
-        self._saves.wait()
-        self._own_saves.wait()
+        self._session.wait()
+        self._solo_session.wait()
 
     def _save_to(self, folder: Path, blocking: bool) -> None:
         is_sharded = self.distributed_type == DistributedType.FSDP or self.parallelism_config is not None
         needs_all = is_sharded or any(map(wrappers.is_partitioned, registered(self).optimizers))
         participants = Participants.ALL if needs_all else find_participants(self._backwards.count)
-        state, saves = self._state_to_save(folder), self._saves
+        state, session = self._state_to_save(folder), self._session
         if participants is Participants.MISSED:
             return
         if participants is Participants.ALONE:
             # Every rank will be given these positions, and must work out its own share.
-            state["loaders"], saves = [saved and saved | {"cut": None} for saved in state["loaders"]], self._own_saves
-        saves.to_folder(state, folder, blocking=blocking, among_others=True, then=partial(supersede, folder.absolute()))
+            state["loaders"] = [saved and saved | {"cut": None} for saved in state["loaders"]]
+            session = self._solo_session
+        destination = Folder(place_at(folder), among_others=True, then=partial(supersede, folder.absolute()))
+        session.save(state, destination, partial(label, None, None, None), blocking=blocking)
 
     def _is_left_to_accelerate(self) -> bool:
         if self.distributed_type in _LEFT_TO_ACCELERATE:
@@ -311,7 +322,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         state = self._entries(models if is_offered else registered(self).models)
         state.update(accelerator={"step": 0}, loaders=[])
         try:
-            self._saves.restore(state, checkpoint.path, strict=options.get("strict", True))
+            self._session.restore(state, lambda: Folder(place_at(checkpoint.path)), strict=options.get("strict", True))
         except MismatchError as error:
             raise MismatchError(f"{error}\nload_state() has strict; skip and rename are for tk.restore().") from None
         self.step = state["accelerator"]["step"]

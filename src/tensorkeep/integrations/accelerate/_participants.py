@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch.distributed as dist
 
-from tensorkeep.ranks.rendezvous import board
+from tensorkeep.ranks.rendezvous import shared_store
 from tensorkeep.runtime import log
 
 # How long rank 0 waits for any other rank, in seconds: at first, and once it knows that it saves alone.
@@ -29,7 +29,7 @@ class Participants(enum.Enum):
 
 def find_participants(clock: int) -> Participants:
     """`clock` is equal on ranks that are at the same point of training."""
-    if (notes := board("accelerate")) is None:
+    if (notes := shared_store("accelerate")) is None:
         return Participants.ALL
     world, without_others = dist.group.WORLD, f"alone {clock}"
     if dist.get_rank():
