@@ -19,7 +19,7 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.manifest import Count, Manifest
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.peers import protocol
-from tensorkeep.peers.calls import Line
+from tensorkeep.peers.calls import PeerClient
 from tensorkeep.peers.pull import PeerSource
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.store import Readable
@@ -70,10 +70,10 @@ def answer(fill: Callable[[list[Read]], None], codec: str, requests: list[BoxReq
 class LossyPeerSource(PeerSource):
     """The reader's half. Whatever the codec leaves alone is read as from any store. One thread calls it at a time."""
 
-    def __init__(self, store: Readable, described: Manifest, line: Line, folder: str | None) -> None:
-        super().__init__(store, described, line, folder)
-        assert line.address.codec is not None
-        self._codec = line.address.codec
+    def __init__(self, store: Readable, described: Manifest, client: PeerClient, folder: str | None) -> None:
+        super().__init__(store, described, client, folder)
+        assert client.address.codec is not None
+        self._codec = client.address.codec
 
     def _is_coded(self, stored: Stored) -> bool:
         return codecs.applies(self._codec, stored.shape, stored.dtype)
@@ -113,7 +113,7 @@ class LossyPeerSource(PeerSource):
             for read, box in batch
         ]
         arguments = self._folder, self._manifest.attempt, self._codec, list(map(tuple, requests))
-        tensors = self._line.call("tensors", arguments, protocol.LARGEST_READ, decode)
+        tensors = self._client.call("tensors", arguments, protocol.LARGEST_READ, decode)
         for (read, box), tensor in zip(batch, tensors, strict=True):
             devices.of(read.into.device).copy_in(read.into.detach()[box.within(read.box)], tensor)
 

@@ -18,7 +18,7 @@ from tensorkeep.format.index import Shard
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.format.tree import Read
 from tensorkeep.peers import protocol
-from tensorkeep.peers.calls import Line, UnknownCall
+from tensorkeep.peers.calls import PeerClient, UnknownCall
 from tensorkeep.peers.protocol import Range
 from tensorkeep.runtime.threads import cores
 from tensorkeep.storage.store import Readable, Reader
@@ -68,9 +68,9 @@ def _arrivals(ranges: list[Range], stream: Stream) -> Generator[tuple[Range, byt
 class PeerSource(NativeSource):
     """A checkpoint on a peer, read through streams. One thread calls it at a time."""
 
-    def __init__(self, store: Readable, described: Manifest, line: Line, folder: str | None) -> None:
+    def __init__(self, store: Readable, described: Manifest, client: PeerClient, folder: str | None) -> None:
         super().__init__(store, described)
-        self._line, self._folder, self._span = line, folder, protocol.PART
+        self._client, self._folder, self._span = client, folder, protocol.PART
         self._ordinary = NativeSource(store, described)
 
     def read(self, reads: Sequence[Read]) -> None:
@@ -86,7 +86,7 @@ class PeerSource(NativeSource):
 
         def open_file(name: str) -> Reader:
             return _StreamedReader(
-                self._open(name), ranges[name], partial(self._line.stream, "ranges", self._folder, name)
+                self._open(name), ranges[name], partial(self._client.stream, "ranges", self._folder, name)
             )
 
         def on_damage(name: str, shard: Shard) -> NoReturn:

@@ -8,7 +8,7 @@ from tensorkeep.engine.write import lossy, reuse
 from tensorkeep.engine.write.layout import Layout, Part
 from tensorkeep.engine.write.reuse import Previous, Reuse
 from tensorkeep.format.index import Catalog, Index
-from tensorkeep.storage.store import Writable
+from tensorkeep.storage.store import Readable, Writable
 
 
 class LayoutCache:
@@ -31,7 +31,7 @@ class LayoutCache:
             self._codecs = catalog, lossy.assign(by_pattern, catalog, values)
         return self._codecs[1]
 
-    def arrange(self, parts: list[Part], earlier: tuple[Writable, str] | None, rank: int) -> None:
+    def arrange(self, parts: list[Part], earlier: tuple[Readable, str] | None, rank: int) -> None:
         """`earlier` is the store and attempt of the checkpoint to share files with."""
         self.reuse = None
         self._lay_out(parts)

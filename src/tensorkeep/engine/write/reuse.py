@@ -14,14 +14,14 @@ from tensorkeep.format.index import CHECKSUM_SIZE, Index, Shard
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.runtime import log
 from tensorkeep.storage import verified
-from tensorkeep.storage.store import Writable
+from tensorkeep.storage.store import Readable, Writable
 
 
 @dataclass(frozen=True)
 class Previous:
     """This rank's part of an earlier checkpoint."""
 
-    store: Writable
+    store: Readable
     attempt: str
     rank: int
     index: Index
@@ -31,7 +31,7 @@ class Previous:
     stamps: dict[int, str | None] = field(default_factory=dict)
 
 
-def recall(store: Writable, attempt: str, rank: int) -> Previous | None:
+def recall(store: Readable, attempt: str, rank: int) -> Previous | None:
     """`None` if there is nothing to be had from that checkpoint, which is no reason to fail a save."""
     with suppress(CheckpointError):
         found = manifest.decode(store.get(manifest.NAME, METADATA_LIMIT), store.location)
@@ -42,7 +42,7 @@ def recall(store: Writable, attempt: str, rank: int) -> Previous | None:
     return None
 
 
-def remember(store: Writable, attempt: str, rank: int, written: Index, layout: Layout) -> Previous:
+def remember(store: Readable, attempt: str, rank: int, written: Index, layout: Layout) -> Previous:
     """The files of the checkpoint being written, with their stamps."""
     previous = Previous(store, attempt, rank, Index(written.files, written.shards, b""), layout)
     names = written.names(attempt, rank)
