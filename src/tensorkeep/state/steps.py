@@ -68,9 +68,6 @@ class StepWatcher:
         self._used.clear()
 
 
-Steps = StepWatcher
-
-
 def _values(grad: torch.Tensor) -> torch.Tensor:
     return composites.coo_parts(grad)["values"] if grad.is_sparse else local(grad)
 

@@ -13,7 +13,7 @@ from tensorkeep.format import generators
 def derive(states: dict[str, Any], rank: int) -> dict[str, Any]:
     """Generator states like `states`, the same at every restore, and unlike those of any other rank."""
     seed = xxhash.xxh3_64_intdigest(repr(sorted(states.items())).encode(), seed=rank) >> 1
-    bits = type(np.random.mtrand.get_bit_generator())(seed)
+    bits = type(np.random.get_bit_generator())(seed)  # type: ignore[attr-defined]
     fresh: dict[str, generators.Generator] = {
         "python": random.Random(seed),
         "numpy": np.random.RandomState(bits),

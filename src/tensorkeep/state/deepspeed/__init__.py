@@ -1,3 +1,0 @@
-from tensorkeep.state.kinds.deepspeed.engine import Engine, is_engine
-
-__all__ = ["Engine", "is_engine"]

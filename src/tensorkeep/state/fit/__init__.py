@@ -1,1 +1,0 @@
-from tensorkeep.state.report import Report as Report

@@ -1,1 +1,0 @@
-from tensorkeep.state.match import Trees as Trees
