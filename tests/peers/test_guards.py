@@ -78,7 +78,7 @@ def test_a_token_is_asked_for_and_never_shown(serve, root, monkeypatch):
     with pytest.raises(tk.StorageError, match="refuses this token") as caught:
         tk.Checkpointer(url, {}, storage_options={"token": SECRET + "!"}).restore()
     checkpoint = tk.open(url, storage_options={"token": SECRET})
-    assert SECRET not in f"{caught.value} {checkpoint!r} {checkpoint._store._client.address!r}"
+    assert SECRET not in f"{caught.value} {checkpoint!r} {checkpoint._reader.store._client.address!r}"
     monkeypatch.setenv("TENSORKEEP_TOKEN", SECRET)
     assert tk.load(url)["w"].tolist() == checkpoint["w"].tolist() == [1] * 8
 

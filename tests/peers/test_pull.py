@@ -70,7 +70,7 @@ def test_only_the_wanted_bytes_are_sent(serve, root, large, query, share):
         assert_same(tk.load(relay.url + query, only="a"), {"a": wanted})
         assert 1 < relay.sent / (wanted.nbytes * share) < 1.02
         # What one rank of eight would read.
-        source, relay.sent, shard = tk.open(relay.url + query)._open(), 0, torch.empty(384, 1024)
+        source, relay.sent, shard = tk.open(relay.url + query)._reader.open(), 0, torch.empty(384, 1024)
         source.read([Read(source.tree()["a"], Box((400, 0), (384, 1024)), shard)])
         assert_same(shard, wanted[400:784])
         assert relay.sent < wanted.nbytes * share / 4

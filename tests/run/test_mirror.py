@@ -185,7 +185,7 @@ def test_the_first_ctrl_c_ends_the_wait_for_a_mirror_that_hangs(root, mirror):
             ckpt.save(1).result()
             signal.raise_signal(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
-                ckpt._home._uploader.drain(1)
+                ckpt._destination.uploader.drain(1)
 
     in_child(work)
 

@@ -17,8 +17,10 @@ from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import committable, writable
 from tests.storage.drive import MIB, commit, noise, read, write
 
+S3 = pytest.param("s3", marks=pytest.mark.server)
 
-@pytest.fixture(params=["local", "s3"])
+
+@pytest.fixture(params=["local", S3])
 def store(request, tmp_path):
     return place_at(tmp_path / "run" if request.param == "local" else request.getfixturevalue("s3_root")).store
 
@@ -31,7 +33,7 @@ def saved(tmp_path_factory):
     return max(folder.iterdir(), key=lambda file: file.stat().st_size)
 
 
-@pytest.fixture(params=["local", "s3", "peer", "leased", "copies", "node"])
+@pytest.fixture(params=["local", S3, "peer", "leased", "copies", "node"])
 def reading(request, saved, tmp_path):
     """Each kind of store, with the file `saved` in it."""
     local, empty = LocalStore(saved.parent), LocalStore(tmp_path)

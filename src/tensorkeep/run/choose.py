@@ -55,9 +55,6 @@ class Chooser:
         # A line for each checkpoint that the last choice passed over, and that is newer or may be.
         self.passed_over: list[str] = []
 
-    shelves = property(lambda self: self.mirrors)
-    shelf = property(lambda self: self.mirror)
-
     def reject(self, record: Record, why: str) -> None:
         self._failed[self.mirror, record.key] = why
 
@@ -180,6 +177,3 @@ def warn_of(chosen: Record, location: str, passed_over: list[str]) -> None:
 def warn_of_none(location: str, passed_over: list[str]) -> None:
     if passed_over:
         log.warn(f"{location} has no checkpoint to go on from: {'; '.join(passed_over)}.")
-
-
-Shelf = Mirror

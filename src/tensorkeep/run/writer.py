@@ -70,8 +70,6 @@ class RootWriter:
         if isinstance(self._store, Committable) and all(record.folder for record in found.records):
             self._cache = HistoryCache(self._root, self._rules, found)
 
-    go_on_from = resume
-
     def whole(self, records: Sequence[Record]) -> list[Record]:
         """Without those that a restore has found damaged."""
         return [record for record in records if record.key not in self._rejected]

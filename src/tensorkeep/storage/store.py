@@ -138,6 +138,3 @@ def committable(store: Readable) -> Committable:
 
 def _read_only(store: Readable) -> StorageError:
     return StorageError(f"{store.location} is served read-only. Save, copy or prune where its files are.")
-
-
-Store = Committable

@@ -1,8 +1,9 @@
 """A node's folder, as its helper offers it to the other nodes of the job."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import wraps
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
@@ -20,6 +21,10 @@ from tensorkeep.storage.store import Committable, Readable, committable
 
 def _is_ours(name: str) -> bool:
     return name == manifest.NAME or manifest.attempt_of(name) is not None
+
+
+def _replying(method: Callable[..., object]) -> Method:
+    return wraps(method)(lambda *arguments: plain(method(*arguments)))
 
 
 class NodeFolder:
@@ -40,7 +45,7 @@ class NodeFolder:
     def calls(self) -> dict[str, Method]:
         changes = self.put, self.fetch, self.commit, self.sync, self.sync_way, self.delete, self.remove
         methods = self.list, self.manifest, self.need, self.lock, self.unlock, *changes
-        return file_calls(self._lend) | {method.__name__: method for method in methods}
+        return file_calls(self._lend) | {method.__name__: _replying(method) for method in methods}
 
     def _child(self, folder: str | None) -> Committable:
         return committable(folder_of(self._root, folder))
@@ -52,38 +57,34 @@ class NodeFolder:
             raise NotFoundError("There is no such file in a checkpoint.")
         yield self._child(folder)
 
-    def manifest(self, folder: str | None) -> Iterable[bytes]:
+    def manifest(self, folder: str | None) -> bytes | None:
         try:
-            return plain(self._child(folder).get(manifest.NAME, METADATA_LIMIT))
+            return self._child(folder).get(manifest.NAME, METADATA_LIMIT)
         except NotFoundError:
-            return plain(None)
+            return None
 
-    def need(self, is_needed: bool) -> Iterable[bytes]:
+    def need(self, is_needed: bool) -> None:
         (self.is_free.clear if is_needed else self.is_free.set)()
-        return plain(None)
 
-    def lock(self) -> Iterable[bytes]:
+    def lock(self) -> None:
         with self._changing:
             self._release = self._release or self._root.lock()
             self._root.delete(name for name in self._root.list().files if name.startswith(MARK))
-        return plain(None)
 
-    def unlock(self) -> Iterable[bytes]:
+    def unlock(self) -> None:
         with self._changing:
             if self._release:
                 self._release()
             self._release = None
-        return plain(None)
 
-    def put(self, folder: str, name: str, data: bytes) -> Iterable[bytes]:
+    def put(self, folder: str, name: str, data: bytes) -> None:
         """Add a small file to what this node has of a checkpoint, if it has anything."""
         store = self._child(folder)
         with self._changing:
             if manifest.attempt_of(name) and (files := store.list().files) and name not in files:
                 store.put(name, data)
-        return plain(None)
 
-    def fetch(self, folder: str, data: bytes, holders: dict[Count, Count]) -> Iterable[bytes]:
+    def fetch(self, folder: str, data: bytes, holders: dict[Count, Count]) -> None:
         """Copy files of the checkpoint with the manifest `data`. `holders` has, by rank, the node to take them from."""
         store = self._child(folder)
         first, *others = (PeerStore(self._client_of(node), folder) for node in set(holders.values()))
@@ -95,38 +96,32 @@ class NodeFolder:
                 [*holders],
                 lambda _: None,
             )
-        return plain(None)
 
-    def commit(self, folder: str, data: bytes) -> Iterable[bytes]:
+    def commit(self, folder: str, data: bytes) -> None:
         store = self._child(folder)
         attempt = manifest.decode(data, store.location).attempt
         with self._changing:
             with suppress(NotFoundError, CorruptError):
                 if store.get(manifest.NAME, len(data)) == data:
-                    return plain(None)
+                    return
             store.commit(manifest.NAME, data, attempt=attempt, replaces=None)
-        return plain(None)
 
-    def sync(self, folder: str | None) -> Iterable[bytes]:
+    def sync(self, folder: str | None) -> None:
         if (store := self._child(folder)).list().files:
             store.sync()
-        return plain(None)
 
-    def sync_way(self) -> Iterable[bytes]:
+    def sync_way(self) -> None:
         self._root.sync_way()
-        return plain(None)
 
-    def delete(self, folder: str | None, names: tuple[str, ...]) -> Iterable[bytes]:
+    def delete(self, folder: str | None, names: tuple[str, ...]) -> None:
         with self._changing:
             self._child(folder).delete(filter(_is_ours, names))
-        return plain(None)
 
-    def remove(self, folder: str) -> Iterable[bytes]:
+    def remove(self, folder: str) -> None:
         self._child(folder).remove()
-        return plain(None)
 
-    def list(self, folder: str | None) -> Iterable[bytes]:
+    def list(self, folder: str | None) -> tuple[Sequence[str], ...]:
         try:
-            return plain(tuple(self._child(folder).list()))
+            return tuple(self._child(folder).list())
         except NotFoundError:
-            return plain(([], []))
+            return [], []

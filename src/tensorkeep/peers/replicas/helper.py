@@ -75,6 +75,3 @@ class HelperProcess:
             self._process.wait(_SECONDS_TO_END)
         self._process.kill()
         self._process.wait()
-
-
-Helper = HelperProcess

@@ -39,8 +39,6 @@ class Node:
     def connect(self, addresses: list[Address]) -> None:
         self._clients = [PeerClient(address) for address in addresses]
 
-    meet = connect
-
     def linger(self) -> None:
         """Return once the leader can do without this node, or has gone, or has had the job's timeout."""
         started = time.monotonic()

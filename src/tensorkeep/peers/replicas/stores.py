@@ -73,7 +73,6 @@ class ClusterStore:
 
     threads, request = READ_THREADS, LARGEST_READ
     has_lock = True
-    is_locked = property(lambda self: self._is_locked)
 
     def __init__(self, node: NodeStore, cluster: Cluster, folder: str | None = None) -> None:
         self.location = node.location
@@ -145,6 +144,3 @@ class ClusterStore:
         self._is_locked = False
         with suppress(StorageError):
             self._cluster.call("unlock")
-
-
-Spread, Everywhere = NodeStore, ClusterStore

@@ -39,8 +39,6 @@ class MirroredWriter:
                 self._writer.check_free()
                 self._uploader.offer(whole)
 
-    go_on_from = resume
-
     def _start(self) -> int:
         """A run with no restore."""
         mirrored = self._mirror.peek()

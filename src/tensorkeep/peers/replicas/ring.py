@@ -1,3 +1,0 @@
-from tensorkeep.peers.replicas.cluster import Cluster as Ring
-
-__all__ = ["Ring"]
