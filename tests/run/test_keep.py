@@ -13,7 +13,6 @@ from tests.roots import fill, steps
 @dataclass(frozen=True)
 class Steps:
     wanted: tuple
-    basis = "itself"
 
     def select(self, history):
         return [record for record in history if record.manifest.step in self.wanted]

@@ -167,6 +167,3 @@ class PeerClient:
 
 def payload(replies: Iterable[bytes]) -> memoryview:
     return verified_payload(combine_from_streaming(map(TensorMessage.from_bytes, replies)))
-
-
-Line = PeerClient

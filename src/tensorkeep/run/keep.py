@@ -5,7 +5,7 @@ import operator
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from tensorkeep.run.history import History, Key, Record
 
@@ -13,15 +13,6 @@ from tensorkeep.run.history import History, Key, Record
 @runtime_checkable
 class Policy(Protocol):
     """A value that says which checkpoints to keep. A checkpoint stays if any policy selects it."""
-
-    @property
-    def basis(self) -> Literal["age", "rank", "itself"]:
-        """What a checkpoint is selected for.
-
-        "age": later saves take its place, so a mirror that has fallen behind may skip it.
-        "rank": it stays until another outranks it.
-        "itself": it stays whatever else is saved, so a writer need not remember it.
-        """
 
     def select(self, history: Sequence[Record]) -> Sequence[Record]:
         """Those of `history`, which is oldest first, to keep. Leaving others out of it must not deselect one."""
@@ -50,7 +41,6 @@ class Last:
     """
 
     n: int
-    basis: ClassVar[Literal["age"]] = "age"
 
     def __post_init__(self) -> None:
         positive(self.n, "The number of checkpoints to keep")
@@ -83,7 +73,6 @@ class Best:
     metric: str
     mode: Literal["min", "max"]
     n: int = 1
-    basis: ClassVar[Literal["rank"]] = "rank"
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str):
@@ -116,7 +105,6 @@ class MultipleOf:
     """
 
     steps: int
-    basis: ClassVar[Literal["itself"]] = "itself"
 
     def __post_init__(self) -> None:
         positive(self.steps, "The steps of MultipleOf")
@@ -139,15 +127,17 @@ def policies(keep: Keep) -> list[Policy] | None:
 
 
 def _policy(item: object) -> Policy:
-    # A policy's class has the same attributes as the policy.
-    return item if isinstance(item, Policy) and not isinstance(item, type) else Last(positive(item, "keep"))
+    # A policy's class has a `select` too, and so has a count that is a tensor.
+    if isinstance(item, Policy) and not isinstance(item, type) and not hasattr(item, "__index__"):
+        return item
+    return Last(positive(item, "keep"))
 
 
 def lasting(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> Sequence[Record]:
     """What stays whatever is saved later: tagged checkpoints and multiples, or all where there are no rules."""
     if rules is None:
         return history
-    selected = (record for rule in rules if rule.basis == "itself" for record in rule.select(history))
+    selected = (record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history))
     return [r for r in history if r.manifest.tag is not None] + [r for r in selected if r.key not in rejected]
 
 
@@ -158,7 +148,7 @@ def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: 
     """
     whole = [record for record in history if record.key not in rejected] if rejected else history
     healthy = islice((record for record in reversed(whole) if not record.manifest.nan), 1)
-    selected = [record for rule in rules or () if rule.basis != "itself" for record in rule.select(whole)]
+    selected = [record for rule in rules or () if not isinstance(rule, MultipleOf) for record in rule.select(whole)]
     return list({record.folder: record for record in (*selected, *healthy, *history[-1:])}.values())
 
 

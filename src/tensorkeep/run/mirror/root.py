@@ -7,7 +7,7 @@ from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.run import folder, history, keep
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Key, Record
-from tensorkeep.run.keep import Policy
+from tensorkeep.run.keep import Last, Policy
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.run.stored import Advance
 from tensorkeep.runtime import log, threads
@@ -91,7 +91,7 @@ class MirrorRoot:
         """
         self._local = _keys(local)
         both = history.current(history.together([History(list(local)), self.found]).records)
-        rules = [rule for rule in self._rules or () if rule.basis != "age"]
+        rules = [rule for rule in self._rules or () if not isinstance(rule, Last)]
         wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected)) - _keys(self.found.records)
         return [record for record in local if record.key in wanted]
 
