@@ -35,12 +35,12 @@ def serve(
     is_empty = not any(store.list())
 
     from tensorkeep.peers import address, protocol
-    from tensorkeep.peers.served import Served
+    from tensorkeep.peers.served import RootServer
 
     if not (where := address.host_and_port(bind)):
         raise ValueError(f"--bind is HOST:PORT, such as 127.0.0.1:7470 or [::1]:7470, not {bind!r}.")
     tls = (address.pem(key), address.pem(cert)) if key and cert else None
-    served = Served(store, *where, lease=lease, token=protocol.token_from_environment(), tls=tls)
+    served = RootServer(store, *where, lease=lease, token=protocol.token_from_environment(), tls=tls)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(served), suppress(KeyboardInterrupt):
         output.say(f"Serving {store.location} at {served.url}")
