@@ -199,7 +199,7 @@ class ExpertBackend:
 @contextmanager
 def _locked(backend: ExpertBackend) -> Iterator[dict[str, Any]]:
     """The expert's state, which no other thread trains meanwhile."""
-    with backend._lock:
+    with backend._lock:  # noqa: SLF001 - this module's own class
         state = {"model": backend.expert, "optimizer": backend.opt, "update_count": backend.update_count}
         yield state if backend.scheduler is None else state | {"scheduler": backend.scheduler}
 

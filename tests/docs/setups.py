@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.format import manifest
+from tensorkeep.state.kinds import KINDS
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.training import assert_same, frozen
 
@@ -199,9 +201,14 @@ def format(page):
 
 def architecture(page):
     def is_a_diagram(text):
-        assert all(" -> " in line for line in text.splitlines())
+        assert all(" -> " in line for line in text.splitlines() if line)
 
     page.checks.append(is_a_diagram)
+    page.places["scratch://final"] = "scratch://final"
+    # The examples add rows to the tables.
+    for table in ("devices.DEVICES", "format.codecs.CODECS", "session.schemes.SCHEMES"):
+        page.cleanup.enter_context(mock.patch.dict(f"tensorkeep.{table}"))
+    page.cleanup.callback(KINDS.__setitem__, slice(None), list(KINDS))
     yield
 
 

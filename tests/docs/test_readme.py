@@ -68,3 +68,12 @@ def test_the_docs_have_every_public_name_argument_and_flag():
     public = (REPOSITORY / "tests/released/public.txt").read_text(encoding="utf-8")
     names = set(re.findall(r"(?<=[.( ])(?:--[a-z-]+|[A-Za-z]\w+)(?=[=)\n])", public))
     assert sorted(names - INHERITED - set(re.findall(r"--[a-z-]+|\w+", text))) == []
+
+
+def test_the_architecture_names_only_files_that_exist():
+    sources = [
+        path.as_posix() + "/" * path.is_dir() for top in ("src", "tests") for path in (REPOSITORY / top).rglob("*")
+    ]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
+    assert len(named) > 30
+    assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []

@@ -35,11 +35,6 @@ class Checkpoint:
         self.tag: str | None = reader.manifest.tag
         self.metrics: dict[str, float] = reader.manifest.numbers()
 
-    # TEMPORARY
-    _store = property(lambda self: self._reader.store)
-    _manifest = property(lambda self: self._reader.manifest)
-    _open = property(lambda self: self._reader.open)
-
     def keys(self) -> list[str]:
         """The path of every tensor and plain value, such as `"model/head.bias"`.
 

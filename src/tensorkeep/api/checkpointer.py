@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -114,8 +115,7 @@ class Checkpointer:
         self._state, self._ranks = state, ranks
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._is_closed = self._is_warm = self._has_warned = False
-        warm = weakref.WeakMethod(self._warm)
-        self._steps = StepWatcher(lambda: (warm() or bool)())
+        self._steps = StepWatcher(partial(type(self)._warm, weakref.proxy(self)))
         self._steps.watch(survey.optimizers(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:

@@ -23,6 +23,3 @@ def shared_store(purpose: str) -> Any:
     if not world() or dist.get_world_size() == 1:
         return None
     return dist.distributed_c10d.PrefixStore(f"{prefix()}/{purpose}", default_store().clone())
-
-
-board = shared_store  # TEMPORARY

@@ -61,12 +61,15 @@ class Tracker:
         task, tasks = _Task(future, path, True, is_background), self._tasks.get()
         # A second Ctrl-C can come when the thread runs already. Whoever takes this ends the task.
         turn = threading.Lock()
+
+        def work() -> None:
+            if turn.acquire(blocking=False):
+                _complete(future, run)
+
         try:
             tasks.append(task)
             # No daemon: a normal exit waits for it.
-            threads.thread(
-                "save", lambda: turn.acquire(blocking=False) and _complete(future, run), daemon=False
-            ).start()
+            threads.thread("save", work, daemon=False).start()
         except BaseException as error:
             if turn.acquire(blocking=False):
                 tasks.remove(task)

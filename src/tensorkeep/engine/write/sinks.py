@@ -23,7 +23,7 @@ class Sink(Protocol):
     """One file of a save. Several threads write its blocks, and take them up in order."""
 
     def write(self, block: Block, data: memoryview) -> bool:
-        """Writable the block, and return whether `finish` is due. `data` may be overwritten, but not kept."""
+        """Store the block, and return whether `finish` is due. `data` may be overwritten, but not kept."""
 
     def finish(self) -> None:
         """Make the file durable."""
