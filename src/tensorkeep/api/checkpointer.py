@@ -115,7 +115,7 @@ class Checkpointer:
         self._state, self._ranks = state, ranks
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._is_closed = self._is_warm = self._has_warned = False
-        self._steps = StepWatcher(partial(type(self)._warm, weakref.proxy(self)))
+        self._steps = StepWatcher(partial(Checkpointer._warm, weakref.proxy(self)))
         self._steps.watch(survey.optimizers(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:
