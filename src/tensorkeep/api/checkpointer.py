@@ -25,6 +25,7 @@ from tensorkeep.session.pacing import Pacer
 from tensorkeep.session.schedule import Every
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
+from tensorkeep.session.takeover import Tenant
 from tensorkeep.session.tracker import Tracker
 from tensorkeep.state import survey
 from tensorkeep.state.allocate import MapLocation
@@ -114,7 +115,10 @@ class Checkpointer:
         )
         self._state, self._ranks = state, ranks
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
-        self._is_closed = self._is_warm = self._has_warned = False
+        self._tenant = Tenant(place.store, ranks, tracker, self._hand_over)
+        # Why it takes no more calls, once it does not.
+        self._closed: str | None = None
+        self._is_warm = self._has_warned = False
         self._steps = StepWatcher(partial(Checkpointer._warm, weakref.proxy(self)))
         self._steps.watch(survey.optimizers(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
@@ -164,6 +168,7 @@ class Checkpointer:
             >>> ckpt.save(step, metrics={"loss": loss})
         """
         self._check_open()
+        self._tenant.take_over()
 
         def describe() -> Label:
             self._warn_of_gradients()
@@ -200,6 +205,8 @@ class Checkpointer:
         self._warm()
         verdict = self._pacer.poll(step if type(step) is int else as_step(step))
         if verdict.is_preempted:
+            # This is the last chance to save, whatever has become of the save before.
+            self._session.tracker.dismiss_failures()
             self.save(step, metrics=metrics)
             self.wait()
             self._destination.flush(together=True, quietly=True)
@@ -217,6 +224,7 @@ class Checkpointer:
         skip: Patterns = None,
         rename: Rename = None,
         map_location: MapLocation = None,
+        resize: Patterns = None,
     ) -> Restored:
         """Restore the newest good checkpoint into the state. One that is damaged or has NaN is passed over.
 
@@ -227,6 +235,8 @@ class Checkpointer:
             skip: Leave the paths that these patterns cover as they are.
             rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
             map_location: The device of the tensors that have no live one to go into.
+            resize: The tensors that these patterns cover may have other sizes, such as a vocabulary that has grown.
+                The overlap is restored, and the rest stays as it is.
 
         Returns:
             What was restored. It is falsy, with step 0, if the root has no checkpoint.
@@ -242,8 +252,19 @@ class Checkpointer:
             >>> step = ckpt.restore().step
         """
         self._check_open()
-        options = {"strict": strict, "only": only, "skip": skip, "rename": rename, "map_location": map_location}
-        restored = as_restored(self._session.restore(self._state, lambda: self._destination, which, **options))
+        self._tenant.wait_for_predecessors()
+        outcome = self._session.restore(
+            self._state,
+            lambda: self._destination,
+            which,
+            strict=strict,
+            only=only,
+            skip=skip,
+            rename=rename,
+            map_location=map_location,
+            resize=resize,
+        )
+        restored = as_restored(outcome)
         if self._pacer:
             self._pacer.restart(restored.step)
         return restored
@@ -288,28 +309,35 @@ class Checkpointer:
         finally:
             # After Ctrl-C the save may go on, and it still needs the lock.
             if not self._session.tracker.is_busy:
-                self._release()
+                self._release("Make a new one.")
+                if self._pacer:
+                    self._pacer.signals.pass_on()
 
-    def _release(self) -> None:
-        self._is_closed = True
+    def _hand_over(self) -> None:
+        self._session.tracker.dismiss_failures()
+        self._destination.flush(together=False, quietly=True)
+        self._release("A newer one has taken over its root.")
+
+    def _release(self, why: str) -> None:
+        self._closed = self._closed or why
+        self._tenant.leave()
         self._destination.close()
         self._session.release()
         self._steps.close()
         if self._pacer:
             self._pacer.close()
         self._ranks.close()
-        if self._pacer:
-            self._pacer.signals.pass_on()
 
     def __enter__(self) -> Self:
+        self._tenant.is_in_block = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._close(error)
 
     def _check_open(self) -> None:
-        if self._is_closed:
-            raise CheckpointError("This Checkpointer is closed. Make a new one.")
+        if self._closed:
+            raise CheckpointError(f"This Checkpointer is closed. {self._closed}")
 
     def _warm(self) -> None:
         """Once training is under way the optimizer has its state, and the size of a save is known."""

@@ -140,6 +140,7 @@ def restore(
     skip: Patterns = None,
     rename: Rename = None,
     map_location: MapLocation = None,
+    resize: Patterns = None,
     group: Group = None,
     timeout: float | timedelta = 600,
     storage_options: StorageOptions = None,
@@ -155,6 +156,8 @@ def restore(
         skip: Leave the paths that these patterns cover as they are.
         rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
         map_location: The device of the tensors that have no live one to go into.
+        resize: The tensors that these patterns cover may have other sizes, such as a vocabulary that has grown.
+            The overlap is restored, and the rest stays as it is.
         group: The process group that restores, or `"self"` for this process alone. By default all ranks call this.
         timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
         storage_options: Settings of the object store or peer, if `path` is a URL.
@@ -179,6 +182,7 @@ def restore(
         skip=skip,
         rename=rename,
         map_location=map_location,
+        resize=resize,
     )
     if outcome is None:
         raise nothing_at(place_at(path, storage_options))

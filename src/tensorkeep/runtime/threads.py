@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from tensorkeep.runtime import interrupts, log
+from tensorkeep.runtime import exits, interrupts, log
 
 Task = TypeVar("Task")
 
@@ -24,7 +24,8 @@ def thread(name: str, work: Callable[[], object], *, daemon: bool | None = None)
         log.started_by.set(site)
         work()
 
-    return threading.Thread(target=run, name=f"tensorkeep-{name}", daemon=daemon)
+    kind = exits.LateThread if exits.REFUSES_LATE_THREADS else threading.Thread
+    return kind(target=run, name=f"tensorkeep-{name}", daemon=daemon)
 
 
 class ThreadGroup:

@@ -14,7 +14,7 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.choose import Which
-from tensorkeep.runtime import interrupts
+from tensorkeep.runtime import exits, interrupts
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
@@ -55,6 +55,7 @@ class Session:
         self.tracker = tracker or Tracker(is_loose=True)
         self._options, self._find_ranks, self._snapshots = options, ranks, snapshots
         self._resources = PerProcess(_Resources)
+        exits.prepare()
 
     @interrupts.held()
     def save(
@@ -87,8 +88,10 @@ class Session:
                 job.end(error)
                 raise
             future = self.tracker.start_save(lambda: result(CheckpointReader(*finish())), job.end, path, not blocking)
-        if blocking:
+        if blocking or exits.is_in_exit_handler():
             future.result()
+        if exits.is_in_exit_handler():
+            destination.flush(together=False, quietly=True)
         return future
 
     @interrupts.held()

@@ -106,6 +106,11 @@ class Tracker:
         while len(running := [t.future for t in self._tasks.get() if t.is_save and not t.future.done()]) >= most:
             _wait(running, futures.FIRST_COMPLETED)
 
+    def dismiss_failures(self) -> None:
+        """Wait for all tasks, and raise nothing. A save's failure has been logged."""
+        self.wait()
+        self._tasks.get().clear()
+
     @interrupts.held()
     def raise_failure(self, *, even_if_seen: bool = False) -> None:
         """Raise the oldest failure that is news to the program, once.

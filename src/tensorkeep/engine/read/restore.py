@@ -35,9 +35,10 @@ class RestoreOptions:
     rename: Rename = None
     map_location: MapLocation = None
     rng: bool = False
+    resize: Patterns = None
 
     def __post_init__(self) -> None:
-        for name in ("only", "skip"):
+        for name in ("only", "skip", "resize"):
             # They are gone through once for each checkpoint that is tried.
             if isinstance(patterns := getattr(self, name), Iterator):
                 object.__setattr__(self, name, list(patterns))
