@@ -192,7 +192,7 @@ def test_damaged_generators_are_an_error(root):
         resumed(root)
 
 
-@pytest.mark.parametrize("version", [2, 3, 100])
+@pytest.mark.parametrize("version", [3, 4, 100])
 def test_a_newer_format_asks_for_an_upgrade_and_is_neither_passed_over_nor_pruned(version, root):
     file = fill(root, [1, 2]) / "checkpoint_2/manifest.json"
     file.write_bytes(manifest.encode(msgspec.structs.replace(manifest.decode(file.read_bytes(), ""), version=version)))

@@ -10,7 +10,8 @@ import xxhash
 from tensorkeep.errors import CorruptError, UnsupportedError
 
 NAME = "manifest.json"
-VERSION = 1
+# The highest that can be read. A checkpoint says the lowest that can hold it.
+VERSION = 2
 # The most bytes that a manifest, an index or a data file's header may have.
 METADATA_LIMIT = 1 << 30
 
@@ -29,7 +30,7 @@ class Seal(msgspec.Struct, frozen=True, gc=False):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = "tensorkeep"
-    version: int = VERSION
+    version: int = 1
     checksum: str = _BLANK
     attempt: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     sequence: Count
@@ -126,5 +127,6 @@ def _is_intact(data: bytes, head: _Preamble) -> bool:
 
 def _version_bit_flipped(data: bytes, head: _Preamble) -> bool:
     """Damage to the version's digit must not pass for a newer format, which would stop a fallback."""
-    mended = data.replace(b'"version": %d' % head.version, b'"version": %d' % VERSION, 1)
-    return (head.version ^ VERSION).bit_count() == 1 and _is_intact(mended, head)
+    stated = b'"version": %d' % head.version
+    near = (version for version in range(1, VERSION + 1) if (head.version ^ version).bit_count() == 1)
+    return any(_is_intact(data.replace(stated, b'"version": %d' % version, 1), head) for version in near)

@@ -29,6 +29,8 @@ class Snapshot:
     generators: bytes | None
     # The optimizers whose next `step()` must wait for the deferred leaves.
     fenced: list[Optimizer]
+    # The lowest format version that can hold it.
+    version: int = 1
 
 
 def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:

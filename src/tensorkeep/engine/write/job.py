@@ -50,11 +50,14 @@ class Written(msgspec.Struct, array_like=True, gc=False):
     size: int
     has_nan: bool
     per_rank: list[str]
+    # The lowest format version that can hold them.
+    version: int = 1
 
 
 def complete(draft: Manifest, written: list[Written]) -> Manifest:
     return msgspec.structs.replace(
         draft,
+        version=max(rank.version for rank in written),
         created=time.time(),
         size=sum(rank.size for rank in written),
         nan=any(rank.has_nan for rank in written),
@@ -79,6 +82,7 @@ class Staged:
     fenced: list[Optimizer]
     # The places that all ranks are known to see. The commit adds this one.
     shared: set[str]
+    version: int
 
 
 class Job:
@@ -131,7 +135,7 @@ class Job:
         # From here on the leader may commit, whatever this rank hears of it.
         self._names = []
         size = len(data) + sum(file.size for file in files)
-        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank)
+        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank, staged.version)
         return exchange.ask(written, partial(self._commit, staged), (Written, Manifest))
 
     def _commit(self, staged: Staged, written: list[Written]) -> Manifest:

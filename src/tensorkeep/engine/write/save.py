@@ -109,7 +109,7 @@ class Saver:
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []
-        return Staged(spelling, store, draft, index, layouts, transfer, fenced, self._shared)
+        return Staged(spelling, store, draft, index, layouts, transfer, fenced, self._shared, snapshot.version)
 
     def _finish(self, job: Job, staged: Staged, blocked: float) -> tuple[Readable, Manifest]:
         location, transfer = staged.store.location, staged.transfer
