@@ -43,7 +43,8 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
             "The state's plain values take more than 512 MiB. Put large data in tensors or NumPy arrays."
         )
     states = values.encode(generators.capture(accelerator=True), lambda value, _: value) if rng else None
-    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced)
+    version = max(walk.version, getattr(walk.leaves, "version", 1))
+    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version)
 
 
 class Capture:
@@ -51,6 +52,8 @@ class Capture:
 
     def __init__(self, survey: Survey, overlap: Overlap) -> None:
         self.survey, self.overlap, self.leaves = survey, overlap, Leaves()
+        # The lowest format version that can hold what has been seen. A kind that stores something newer raises it.
+        self.version = 1
         found = [entry for _, entry in survey.entries if isinstance(entry, Optimizer)]
         # The ids of the parameters that are stepped. An optimizer has no state for those that never get a gradient.
         self.trained = {id(p) for o in found for p in o.state or (p for g in o.param_groups for p in g["params"])}
