@@ -54,3 +54,10 @@ def test_a_tensor_that_is_not_flat_has_no_bytes_to_hand_out():
     waves = torch.ones(4, dtype=torch.complex64)
     for tensor in (torch.ones(2, 3).T, torch.ones(1).expand(9), waves.conj(), torch.ones(2, device="meta")):
         assert memory.bytes_of(tensor) is None
+
+
+def test_a_python_without_the_name_for_huge_pages_saves_and_loads(monkeypatch, root):
+    monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)
+    weight = torch.randn(memory.HUGE_PAGE)
+    tk.save({"weight": weight}, root)
+    assert torch.equal(tk.load(root)["weight"], weight)

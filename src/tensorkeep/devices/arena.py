@@ -31,7 +31,7 @@ class Slot:
             # A loader's fork would make every page copy-on-write, and the next save many times slower.
             mapping.madvise(mmap.MADV_DONTFORK)
             with suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
+                mapping.madvise(memory.MADV_HUGEPAGE)
         else:
             mapping = mmap.mmap(-1, size + spare)
         skip = -memory.address(memoryview(mapping)) % spare if spare else 0

@@ -33,6 +33,8 @@ _view_at: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _WRITABLE = 0x200
 HUGE_PAGE = 1 << 21
+# Linux's number. A Python that was built against old headers, as conda's is, lacks the name in `mmap`.
+MADV_HUGEPAGE = 14
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 if sys.platform == "linux":
     _madvise = ctypes.CDLL(None).madvise
@@ -87,7 +89,7 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
     """For a tensor fresh from the allocator. Faulting it in by small pages would take longer than reading it."""
     if sys.platform == "linux" and tensor.nbytes >= HUGE_PAGE and (data := bytes_of(tensor)):
         start = address(data) // mmap.PAGESIZE * mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(data)), mmap.MADV_HUGEPAGE)
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(data)), MADV_HUGEPAGE)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
