@@ -20,6 +20,12 @@ class Listing(NamedTuple):
     folders: list[str]
 
 
+class Stat(NamedTuple):
+    size: int
+    # In seconds since 1970, by the store's clock.
+    modified: float
+
+
 class Reader(Protocol):
     """An open file. Several threads may read at once."""
 
