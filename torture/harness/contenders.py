@@ -18,12 +18,8 @@ import tensorkeep as tk
 from torture.harness.state import State
 
 # These are imported at first use, which would be once in every fork.
-for _late in (
-    "tensorkeep.api.functions",
-    "tensorkeep.api.checkpointer",
-    "tensorkeep.peers.replicas.replicas",
-    "fsspec",
-):
+tk.save, tk.Checkpointer  # noqa: B018
+for _late in ("grpc", "fsspec"):
     importlib.import_module(_late)
 
 

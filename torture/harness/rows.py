@@ -42,6 +42,7 @@ class Plan:
 
 class Outcome(Enum):
     RIGHT = "right"
+    LOST = "lost"
     ERROR = "restore fails"
     ROLLED_BACK = "rolled back"
     WRONG = "wrong bits"
