@@ -4,27 +4,21 @@ A test folder gets the fixtures with `from tests.minio import minio, s3_root  # 
 conftest.py. Other programs use `with serve(folder) as server`.
 """
 
-import fcntl
 import http.client
 import os
 import secrets
-import socket
-import subprocess
-import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from tests.programs import NotInstalled as NotInstalled
+from tests.programs import free_port, hidden, install, or_skip, running
+
 BUCKET = "checkpoints"
 ACCESS_KEY = "tensorkeep-test-access"
 SECRET_KEY = "tensorkeep-test-secret"
-_INSTALLER = Path(__file__).parents[1] / ".ci" / "install-minio"
-
-
-class NotInstalled(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -65,25 +59,14 @@ def key_of(url):
     return url.removeprefix(f"s3://{BUCKET}/")
 
 
-def install():
-    with _INSTALLER.open() as turn:
-        # Test workers get here at the same moment.
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        done = subprocess.run([_INSTALLER], capture_output=True, text=True)
-    if done.returncode:
-        raise NotInstalled(f"MinIO could not be installed: {done.stderr.strip()[-500:]}")
-    return done.stdout.strip()
-
-
 @contextmanager
 def serve(folder):
     """A server with one empty bucket, and its files under `folder`.
 
     Meanwhile the machine's own AWS settings are hidden, so that nothing can reach a real account.
     """
-    program = install()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = Server(probe.getsockname()[1], folder / "data")
+    program = install("minio")
+    server = Server(free_port(), folder / "data")
     (server.data / BUCKET).mkdir(parents=True)
     settings = {
         "HOME": str(folder),
@@ -94,23 +77,11 @@ def serve(folder):
         "MINIO_CALLHOME_ENABLE": "off",
     }
     command = [program, "server", "--quiet", "--address", f"127.0.0.1:{server.port}", server.data]
-    log = folder / "minio.log"
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, env=settings, stdout=output, stderr=output) as process,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        try:
-            for name in [name for name in os.environ if name.startswith("AWS_")]:
-                patch.delenv(name)
-            deadline = time.monotonic() + 60
-            while not _is_ready(server.port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"MinIO did not start:\n{log.read_text()}")
-                time.sleep(0.05)
-            yield server
-        finally:
-            process.kill()
+    with running(command, settings, folder / "minio.log", lambda: _is_ready(server.port)), hidden("AWS_") as patch:
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield server
 
 
 def _is_ready(port):
@@ -124,11 +95,8 @@ def _is_ready(port):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    try:
-        with serve(tmp_path_factory.mktemp("minio")) as server:
-            yield server
-    except NotInstalled as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+    with or_skip(), serve(tmp_path_factory.mktemp("minio")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 import pytest
 
 from tensorkeep.session.schemes import place_at
+from tests.azurite import az_root, azurite  # noqa: F401
 from tests.minio import minio, s3_root  # noqa: F401
+from tests.mounts import rclone_mount, rclone_point, s3fs_mounts, s3fs_points  # noqa: F401
 from tests.storage.proxy import proxied
 
 
