@@ -21,6 +21,8 @@ from tensorkeep.storage.store import PAGE
 _DIRECT_FROM = 1 << 20
 # How many of a file's pages are looked for in the page cache.
 _PROBES = 16
+# What `statfs` calls FUSE and 9p. There may be a bucket behind either, which takes a file only from start to end.
+_STREAMED = (0x65735546, 0x01021997)
 
 
 @contextmanager
@@ -34,8 +36,13 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise _explain(error, action, path) from error
 
 
+def is_missing(error: OSError) -> bool:
+    """Whether the file is gone. NFS says `ESTALE` of one that another node has deleted."""
+    return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
+
+
 def _explain(error: OSError, action: str, path: Path) -> OSError:
-    kind = NotFoundError if isinstance(error, FileNotFoundError) and action == "read" else StorageError
+    kind = NotFoundError if is_missing(error) and action == "read" else StorageError
     return kind(error.errno, f"Cannot {action} {path}: {error.strerror or error}")
 
 
@@ -52,7 +59,21 @@ def flush(descriptor: int) -> None:
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
-    os.fsync(descriptor)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # A mount without the call stores a file when it is closed.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
+
+
+def takes_any_order(descriptor: int) -> bool:
+    """Whether a file surely takes writes at any offset, and syncs between them. A failed try would spoil it."""
+    if sys.platform != "linux":
+        return False
+    # Room for a `struct statfs`, which starts with the type.
+    description = (ctypes.c_ulong * 32)()
+    return not _libc().fstatfs(descriptor, description) and description[0] not in _STREAMED
 
 
 class _File:
@@ -146,14 +167,21 @@ class LocalReader(_File):
 
 
 class LocalWriter(_File):
-    """The `Writer` of a local file, for several threads at once. The last of them to leave closes it."""
+    """The `Writer` of a local file, for several threads at once. The last of them to leave closes it.
+
+    On a disk they write side by side. On a mount that may be a bucket they take turns, as one plain stream.
+    """
 
     def __init__(self, path: Path, size: int) -> None:
         with explained("create", path):
             super().__init__(path, io.FileIO(path, "x"))
-        self._counting = threading.Lock()
+        self._counting = threading.Condition()
         self._users, self._is_over = 0, False
-        self._open_direct(size, os.O_WRONLY)
+        # Where a stream has got to.
+        self._end = 0
+        self._is_stream = not takes_any_order(self._file.fileno())
+        if not self._is_stream:
+            self._open_direct(size, os.O_WRONLY)
         if self._use_direct and sys.platform == "linux":
             # Lets direct writes run side by side. Not os.posix_fallocate, which writes every block on a
             # file system without the call. A failure shows again in the writes.
@@ -162,6 +190,9 @@ class LocalWriter(_File):
     def write(self, offset: int, block: memoryview) -> None:
         done = 0
         with self._in_use():
+            if self._is_stream:
+                self._append(offset, block)
+                return
             if self._use_direct and len(block) >= PAGE:
                 done = self._directly(os.pwrite, block[: len(block) // PAGE * PAGE], offset)
             with self._seeking:
@@ -169,24 +200,41 @@ class LocalWriter(_File):
                 while done < len(block):
                     done += self._file.write(block[done:])
 
+    def _append(self, offset: int, block: memoryview) -> None:
+        if not block:
+            return
+        with self._counting:
+            self._counting.wait_for(lambda: self._is_over or self._end == offset)
+            self._require_open()
+        done = 0
+        while done < len(block):
+            done += self._file.write(block[done:])
+        with self._counting:
+            self._end += done
+            self._counting.notify_all()
+
     def finish(self, size: int | None = None) -> None:
         with self._in_use():
-            if size is not None:
+            if size is not None and not self._is_stream:
                 self._file.truncate(size)
             flush(self._file.fileno())
             self._is_over = True
 
     def abort(self) -> None:
         """Closes as soon as no thread is writing: while a deleted file is open, its space is not free."""
-        with suppress(OSError), self._in_use():
+        with suppress(OSError), self._in_use(), self._counting:
             self._is_over = True
+            self._counting.notify_all()
+
+    def _require_open(self) -> None:
+        if self._is_over:
+            raise OSError(errno.ECANCELED, "the save was given up")
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with explained("write", self._path):
             with self._counting:
-                if self._is_over:
-                    raise OSError(errno.ECANCELED, "the save was given up")
+                self._require_open()
                 self._users += 1
             try:
                 yield
