@@ -14,7 +14,7 @@ from tensorkeep.format.manifest import draft_name
 from tensorkeep.storage.objects import upload
 from tensorkeep.storage.objects.bucket import Bucket
 from tensorkeep.storage.objects.failures import diagnose
-from tensorkeep.storage.store import Listing, Readable
+from tensorkeep.storage.store import Listing, Readable, Stat
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, UpdateVersion
@@ -77,6 +77,17 @@ class ObjectStore:
             self._require_object_store()
         return listing
 
+    def stat(self) -> dict[str, Stat]:
+        found = self.bucket.request(
+            "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
+        )
+        start = self.key("")
+        return {
+            meta["path"].removeprefix(start): Stat(meta["size"], meta["last_modified"].timestamp())
+            for meta in found["objects"]
+            if meta["path"].startswith(start)
+        }
+
     def open(self, name: str) -> ObjectReader:
         key = self.key(name)
         meta = self.bucket.request("read", key, lambda: self._head(key))
@@ -98,6 +109,9 @@ class ObjectStore:
 
     def put(self, name: str, data: bytes) -> None:
         upload.put(self.bucket, self.key(name), data)
+
+    def announce(self, name: str, data: bytes) -> None:
+        self.put(name, data)
 
     def share(self, name: str, source: Readable, source_name: str) -> bool:
         # Azure answers before its copy is done.
@@ -167,6 +181,9 @@ class ObjectStore:
     def lock(self) -> Callable[[], None]:
         """There is no lock to take: a second writer is found by its commits."""
         return lambda: None
+
+    def is_exclusive(self) -> bool:
+        return False
 
     def key(self, name: str) -> str:
         return f"{self.prefix}/{name}" if self.prefix else name
