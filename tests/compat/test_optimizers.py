@@ -3,8 +3,10 @@ import pkgutil
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tensorkeep.compat import optimizers
+from tests.children import in_child
 
 
 def sgd():
@@ -41,3 +43,36 @@ def test_stand_ins_still_have_their_names(name):
     kind = pkgutil.resolve_name(name)
 
     assert f"{kind.__module__}.{kind.__qualname__}" == name
+
+
+def test_a_hook_can_still_be_put_before_the_global_ones():
+    def calls():
+        seen = []
+        register_optimizer_step_pre_hook(lambda *_: seen.append("earlier"))
+        optimizers.run_before_every_step(first := lambda *_: seen.append("first"))
+        optimizers.run_before_every_step(first)
+        sgd().step()
+        return seen
+
+    assert in_child(calls) == ["first", "earlier"]
+
+
+def test_schedulers_still_keep_their_last_rates_and_private_settings():
+    optimizer = sgd()
+    inner = lr_scheduler.OneCycleLR(optimizer, 1, 5)
+    scheduler = lr_scheduler.SequentialLR(optimizer, [inner], [])
+    optimizer.param_groups[0]["lr"] = 7
+
+    optimizers.set_last_rates(scheduler)
+
+    assert scheduler.get_last_lr() == [7]
+    assert set(optimizers.PRIVATE_SETTINGS) <= {*scheduler.state_dict(), *inner.state_dict()}
+
+
+def test_a_function_can_still_be_kept_from_the_compiler():
+    seen = []
+    hook = optimizers.untraced(lambda: seen.append(torch.compiler.is_compiling()))
+
+    torch.compile(lambda x: (hook(), x + 1), backend="eager")(torch.ones(1))
+
+    assert seen == [False]

@@ -2,8 +2,12 @@
 
 import sys
 import traceback
+from collections.abc import Callable
 
+import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 # The attribute that holds the optimizer or scheduler that these hand their calls to.
 STAND_INS = {
@@ -25,6 +29,8 @@ PARTITIONED = (
 PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 # The list in the state of a scheduler that is made of others.
 INNER_SCHEDULERS = "_schedulers"
+# The private settings in a scheduler's state.
+PRIVATE_SETTINGS = ("_milestones", "_schedule_phases", "_anneal_func_type")
 
 # The frame that torch puts around every optimizer's `step()`.
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__
@@ -33,6 +39,27 @@ _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 def is_inside_step() -> bool:
     """Whether the caller is a closure or a hook of an optimizer's `step()`."""
     return any(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def untraced(function: Callable[..., None]) -> Callable[..., None]:
+    """Keep a compiled step from tracing into `function`. Unlike `torch.compiler.disable`, this imports nothing yet."""
+    return torch._disable_dynamo(function)
+
+
+def run_before_every_step(hook: Callable[..., None]) -> None:
+    """Make `hook` the first that any optimizer's `step()` runs. The global ones come before an optimizer's own."""
+    hooks = _global_optimizer_pre_hooks
+    key = next((key for key, other in hooks.items() if other is hook), None)
+    if key is None:
+        key = register_optimizer_step_pre_hook(hook).id
+    if next(iter(hooks)) != key:
+        hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+
+def set_last_rates(scheduler: LRScheduler) -> None:
+    """Have `get_last_lr()` tell the rates that its optimizer has now."""
+    rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+    scheduler._last_lr = [rate if isinstance(rate, int | float) else rate.clone() for rate in rates]
 
 
 def has_own_loading(optimizer: Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """The `rename` and the `skip` that would get a restore past its mismatches."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 from tensorkeep.format import paths
 from tensorkeep.format.boxes import Shape
+from tensorkeep.runtime import log
 
 _MOST_RENAMES = 4
 # Bounds on the search, for a checkpoint that has nothing to do with the state.
@@ -77,6 +79,16 @@ def skips(inventory: Inventory, problems: Collection[str]) -> list[str]:
         if paths.split(path)[-2:-1] != ["state"] or paths.split(path)[-1] not in parameters:
             by_head[next((head for head in _heads(path) if head and head not in good), path)].append(path)
     return [head + "*" if len(covered) > 1 else covered[0] for head, covered in by_head.items()]
+
+
+def replaced(location: str, settings: dict[str, str]) -> str:
+    """The warning for `settings`, which are what has happened by the pattern that prevents it."""
+    told = log.some([f"{pattern} {what}" for pattern, what in settings.items()])
+    patterns = list(settings) if len(settings) > 1 else next(iter(settings))
+    return (
+        f"Settings from {location} have replaced those that this script has given: {told}. "
+        f"Pass skip={json.dumps(patterns, ensure_ascii=False)} to keep the script's."
+    )
 
 
 def _heads(path: str) -> Iterator[str]:

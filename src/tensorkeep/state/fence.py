@@ -1,12 +1,15 @@
 """The optimizer fence: `step()` waits until what a save has left for later is copied."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorkeep.compat import optimizers, sharding
 from tensorkeep.runtime import forks
 from tensorkeep.state import wrappers
 from tensorkeep.state.modules import ModuleView
@@ -17,7 +20,9 @@ class Copy(Protocol):
         """Return once the live tensors may change."""
 
 
+# The copies that are under way: by the optimizers that were saved, and with the memory that those had then.
 _pending: WeakKeyDictionary[Optimizer, list[Copy]] = WeakKeyDictionary()
+_held: dict[Copy, Callable[[], set[int]]] = {}
 
 
 def stepper(optimizer: Any) -> Optimizer:
@@ -28,18 +33,25 @@ def stepper(optimizer: Any) -> Optimizer:
 
 
 def can_defer(optimizer: Optimizer) -> bool:
-    """Only torch's own are known to leave their state alone between steps. A CUDA graph runs no hook."""
+    """Only torch's own are known to leave their state alone between steps."""
     inner = stepper(optimizer)
     return type(inner).__module__.startswith("torch.optim.") and not any(
-        group.get("capturable") or group.get("differentiable") for group in inner.param_groups
+        group.get("differentiable") or _may_be_replayed(group) for group in inner.param_groups
     )
 
 
-def quiet_parameters(views: Iterable[ModuleView], optimizers: Iterable[Optimizer]) -> set[int]:
+def _may_be_replayed(group: dict[str, Any]) -> bool:
+    """A CUDA graph runs no hook. An optimizer without the setting, such as SGD, does not object to being captured."""
+    if "capturable" in group:
+        return bool(group["capturable"])
+    return not all(parameter.is_cpu for parameter in group["params"])
+
+
+def quiet_parameters(views: Iterable[ModuleView], saved: Iterable[Optimizer]) -> set[int]:
     """The ids of the parameters that nothing but a fenced `step()` changes."""
     quiet: set[int] = set()
     restless: set[int] = set()
-    for optimizer in optimizers:
+    for optimizer in saved:
         # A partitioned optimizer also receives parameters from other ranks.
         safe = can_defer(optimizer) and not wrappers.is_partitioned(optimizer)
         (quiet if safe else restless).update(id(p) for g in optimizer.param_groups for p in g["params"])
@@ -50,34 +62,67 @@ def quiet_parameters(views: Iterable[ModuleView], optimizers: Iterable[Optimizer
     return quiet - restless
 
 
-def hold(optimizers: Iterable[Optimizer], copy: Copy) -> None:
-    for optimizer in optimizers:
-        if optimizer not in _pending:
-            # The hook stays, and costs a look at an empty list: removing it could race with a step.
-            optimizer.register_step_pre_hook(_before_step)
-            _pending[optimizer] = []
-        _pending[optimizer].append(copy)
+def hold(fenced: Iterable[Optimizer], copy: Copy) -> None:
+    """Until `lift`, any optimizer that steps on the tensors of `fenced` first waits for `copy`."""
+    tensors: list[Any] = []
+    for optimizer in fenced:
+        _pending.setdefault(optimizer, []).append(copy)
+        tensors += _tensors(optimizer)
+    if tensors:
+        # The hook stays, and costs a look at an empty dict: removing it could race with a step.
+        optimizers.run_before_every_step(_before_step)
+        _held[copy] = cache(lambda: _memory(tensors))
 
 
-def lift(optimizers: Iterable[Optimizer], copy: Copy) -> None:
-    for optimizer in optimizers:
+def lift(fenced: Iterable[Optimizer], copy: Copy) -> None:
+    _held.pop(copy, None)
+    for optimizer in fenced:
         if copy in _pending.get(optimizer, ()):
             _pending[optimizer].remove(copy)
 
 
 def wait_for_all() -> None:
     """For a restore, which writes to the very tensors that any save may still be copying."""
-    for optimizer in list(_pending):
-        _before_step(optimizer)
+    for copy in list(_held):
+        copy.wait_until_copied()
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     # Fused optimizers write in place without moving `_version`, so only this hook makes deferring safe.
-    for copy in list(_pending.get(optimizer, ())):
-        copy.wait_until_copied()
+    if _held:
+        _wait(optimizer)
+
+
+@optimizers.untraced
+def _wait(optimizer: Optimizer) -> None:
+    for copy, memory in _held.copy().items():
+        # `load_state_dict` hands one optimizer's moments to another without copying them.
+        if copy in _pending.get(optimizer, ()) or not memory().isdisjoint(_memory(_tensors(optimizer))):
+            copy.wait_until_copied()
+
+
+def _tensors(optimizer: Optimizer) -> list[Any]:
+    """Its parameters and their state, in which not everything need be a tensor."""
+    found = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for moments in list(optimizer.state.values()):
+        found += moments.values() if isinstance(moments, dict) else [moments]
+    return found
+
+
+def _memory(values: list[Any]) -> set[int]:
+    """The addresses of the tensors' storages, which views share. 0 stands for all that do not show one."""
+    found = set()
+    for tensor in values:
+        if isinstance(tensor, torch.Tensor):
+            try:
+                found.add(sharding.local(tensor).untyped_storage().data_ptr())
+            except (RuntimeError, ValueError):
+                found.add(0)
+    return found
 
 
 @forks.in_child
 def _forget_in_child() -> None:
+    _held.clear()
     for copies in _pending.values():
         copies.clear()

@@ -3,15 +3,18 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch.optim import SGD, Optimizer
 
 from tensorkeep.compat import composites, tensors
+from tensorkeep.compat.optimizers import untraced
 from tensorkeep.compat.sharding import local
 from tensorkeep.state import fence
 
-_Mark = tuple[weakref.ref[torch.Tensor], int]
+# By the id of a gradient: the gradient, and its version.
+_Marks = dict[int, tuple[weakref.ref[torch.Tensor], int]]
 
 # Programs that step within `backward()` have an optimizer for each parameter, and a step must stay cheap.
 _MOST_OPTIMIZERS = 8
@@ -26,46 +29,68 @@ def _ends(optimizer: Optimizer) -> Iterator[torch.Tensor]:
                 yield grad
 
 
+@dataclass
+class _Watched:
+    """What a `StepWatcher` knows of one optimizer, which it does not keep alive. The training thread has it."""
+
+    optimizer: weakref.ref[Optimizer]
+    hook: torch.utils.hooks.RemovableHandle
+    # The gradients as the last step left them.
+    used: _Marks
+    # The numbers of writes after which a gradient on an accelerator has been cleared. `zero_grad` makes one.
+    clearing: set[int] = field(default_factory=lambda: {1})
+
+    def is_pending(self, grad: torch.Tensor) -> bool:
+        mark = self.used.get(id(grad))
+        writes = tensors.version(grad) - mark[1] if mark and mark[0]() is grad else None
+        # To look at the values on an accelerator is to wait for all the work that is queued there.
+        if writes == 0 or (writes in self.clearing and not grad.is_cpu):
+            return False
+        if _sample(grad).any():
+            return True
+        if writes:
+            self.clearing.add(writes)
+        return False
+
+
 class StepWatcher:
     """Hooks on the optimizers of one `Checkpointer`. The training thread calls it, also from within `step()`."""
 
     def __init__(self, on_step: Callable[[], None]) -> None:
         self._on_step = on_step
-        self._used: dict[Optimizer, list[_Mark]] = {}
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        # By the optimizer's id.
+        self._watched: dict[int, _Watched] = {}
 
     def watch(self, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in map(fence.stepper, optimizers):
-            if optimizer not in self._used:
+        """Watch these, and no others."""
+        wanted = {id(optimizer): optimizer for optimizer in map(fence.stepper, optimizers)}
+        for key, watched in list(self._watched.items()):
+            if key not in wanted or watched.optimizer() is not wanted[key]:
+                self._watched.pop(key).hook.remove()
+        for key, optimizer in wanted.items():
+            if key not in self._watched:
                 # Gradients that are there already have been used, unless there is no sign of any step.
                 stepped = bool(optimizer.state) or isinstance(optimizer, SGD)
-                self._used[optimizer] = _marks(optimizer) if stepped else []
-                self._hooks.append(optimizer.register_step_post_hook(_hook(weakref.ref(self))))
+                hook = optimizer.register_step_post_hook(_hook(weakref.ref(self)))
+                self._watched[key] = _Watched(weakref.ref(optimizer), hook, _marks(optimizer) if stepped else {})
 
     def after_step(self, optimizer: Optimizer) -> None:
         # A backward pass also leaves gradients that no step is meant for, as a GAN's generator does in its critic.
-        for other in {optimizer, *itertools.islice(self._used, _MOST_OPTIMIZERS)}:
-            self._used[other] = _marks(other)
+        for key in {id(optimizer), *itertools.islice(self._watched, _MOST_OPTIMIZERS)}:
+            if (watched := self._watched.get(key)) and (other := watched.optimizer()) is not None:
+                watched.used = _marks(other)
         self._on_step()
 
     def has_pending_gradients(self) -> bool:
-        for optimizer, used in self._used.items():
-            for grad in _ends(optimizer):
-                is_new = not any(seen() is grad and version == tensors.version(grad) for seen, version in used)
-                # Zeros have been cleared.
-                if is_new and _sample(grad).any():
-                    return not self._has_overflow()
-        return False
-
-    def _has_overflow(self) -> bool:
-        """Then GradScaler has skipped the step."""
-        parameters = (p for optimizer in self._used for group in optimizer.param_groups for p in group["params"])
-        return not all(_values(p.grad).isfinite().all() for p in parameters if p.grad is not None)
+        alive = [(watched, o) for watched in self._watched.values() if (o := watched.optimizer()) is not None]
+        if not any(watched.is_pending(grad) for watched, optimizer in alive for grad in _ends(optimizer)):
+            return False
+        # After an overflow GradScaler has skipped the step.
+        parameters = (p for _, optimizer in alive for group in optimizer.param_groups for p in group["params"])
+        return all(_values(p.grad).isfinite().all() for p in parameters if p.grad is not None)
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._used.clear()
+        self.watch(())
 
 
 def _values(grad: torch.Tensor) -> torch.Tensor:
@@ -77,8 +102,8 @@ def _sample(grad: torch.Tensor) -> torch.Tensor:
     return values[:: len(values) // _SAMPLE | 1]
 
 
-def _marks(optimizer: Optimizer) -> list[_Mark]:
-    return [(weakref.ref(grad), tensors.version(grad)) for grad in _ends(optimizer)]
+def _marks(optimizer: Optimizer) -> _Marks:
+    return {id(grad): (weakref.ref(grad), tensors.version(grad)) for grad in _ends(optimizer)}
 
 
 def _hook(steps: weakref.ref[StepWatcher]) -> Callable[..., None]:
@@ -87,6 +112,4 @@ def _hook(steps: weakref.ref[StepWatcher]) -> Callable[..., None]:
         if watcher := steps():
             watcher.after_step(optimizer)
 
-    # A compiled step would trace into the hook.
-    untraced: Callable[..., None] = torch.compiler.disable(after_step)
-    return untraced
+    return untraced(after_step)
