@@ -123,19 +123,13 @@ def gather(tensor: torch.Tensor, start: int, into: memoryview, copy: Copy = copy
         at += run.volume
 
 
-def has_diverged(data: memoryview, dtype: torch.dtype, allows_minus_infinity: bool) -> bool:
-    """Whether there is a NaN or an infinity among the elements."""
-    if infinity := _INFINITY.get(dtype):
-        negative = 0x8000 + infinity + allows_minus_infinity
-        return bool(np.frombuffer(data, "i2").max() >= infinity or np.frombuffer(data, "u2").max() >= negative)
+def has_nan(data: memoryview, dtype: torch.dtype) -> bool:
     if dtype in _NUMPY:
-        numbers = np.frombuffer(data, _NUMPY[dtype])
-    elif dtypes.NAMES[dtype].startswith("float8"):
-        numbers = as_tensor(data, dtype).float().numpy()
-    else:
-        return False
-    # A NaN is the largest, and is less than nothing.
-    return not (numbers.max() < np.inf and (allows_minus_infinity or numbers.min() > -np.inf))
+        return bool(np.isnan(np.frombuffer(data, _NUMPY[dtype]).max()))
+    if infinity := _INFINITY.get(dtype):
+        return bool(np.frombuffer(data, "i2").max() > infinity or np.frombuffer(data, "u2").max() > 0x8000 + infinity)
+    is_float8 = dtypes.NAMES[dtype].startswith("float8")
+    return is_float8 and bool(as_tensor(data, dtype).float().isnan().any())
 
 
 def fingerprint(tensor: torch.Tensor) -> int:

@@ -144,7 +144,7 @@ def _inspect(block: Block, data: memoryview, sources: Sequence[memoryview | None
                 memory.copy_bytes(chunk, source[low - first : high - first])
             found.append(xxhash.xxh3_128_digest(chunk))
             if extent.watched and not has_nan:
-                has_nan = memory.has_diverged(chunk, *extent.watched)
+                has_nan = memory.has_nan(chunk, extent.watched)
         checksums.append(b"".join(found))
-    small = (memory.has_diverged(data[low - base : high - base], *search) for low, high, search in block.watched)
+    small = (memory.has_nan(data[low - base : high - base], dtype) for low, high, dtype in block.watched)
     return Inspection(checksums, has_nan or any(small))
