@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from tensorkeep.compat import composites
-from tensorkeep.format import paths
+from tensorkeep.format import paths, strides
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
@@ -31,10 +31,29 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
     rank: int | None = None
     # The lossy codec that it went through.
     codec: str | None = None
+    # Of a parameter.
+    requires_grad: bool | None = None
+    # Those of a tensor that did not lie row by row. Take them from `memory_strides`.
+    strides: Shape | None = None
+
+    @property
+    def memory_strides(self) -> Shape:
+        """The strides that a new tensor gets. Ranks may differ in a shape, so the stored ones need not fit."""
+        is_usable = self.strides and strides.fit(self.strides, self.shape)
+        return self.strides if self.strides and is_usable else strides.row_by_row(self.shape)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def annotated(handle: Any, requires_grad: object = None, steps: object = None, *_: object) -> Any:
+    """`handle`, with what the values say of its tensor after the name."""
+    if not isinstance(handle, Stored):
+        return handle
+    flag = None if requires_grad is None else bool(requires_grad)
+    found = None if steps is None else msgspec.convert(steps, Shape)
+    return Stored(handle.name, handle.dtype, handle.shape, handle.rank, handle.codec, flag, found)
 
 
 class Read(msgspec.Struct, frozen=True, gc=False):

@@ -18,6 +18,7 @@ from tensorkeep.format.tree import OnDemand
 from tensorkeep.format.values import Ref
 from tensorkeep.state import sharded
 from tensorkeep.state.sharded import Sharded, Shards, Split
+from tensorkeep.state.weights import Watch
 
 # Smaller tensors cost nothing to copy at once, and include counters that code changes outside `step()`.
 _DEFER_FROM = 1 << 16
@@ -49,6 +50,7 @@ class Use(msgspec.Struct, frozen=True, gc=False):
     role: Role
     motion: Motion
     is_parameter: bool
+    watch: Watch = Watch.NOTHING
 
 
 class Leaf(msgspec.Struct, gc=False):
@@ -64,6 +66,7 @@ class Leaf(msgspec.Struct, gc=False):
     # It changes only in the `step()` of a fenced optimizer, so it can be copied after `save` has returned.
     deferred: bool
     motion: Motion
+    watch: Watch = Watch.NOTHING
 
 
 class Leaves:
@@ -76,6 +79,8 @@ class Leaves:
         self.by_name: dict[str, Leaf] = {}
         # The places that are marked with `PerRank`.
         self.per_rank: list[Keys] = []
+        # The ids of the modules' buffers, which may hold any value.
+        self.buffers: set[int] = set()
         # By address, and by `tie_key` for further views there. The value is held so that neither is given out again.
         self._seen: dict[Hashable, tuple[Leaf, Any]] = {}
         # The last leaf's parent and its path, which the next leaf probably shares.
@@ -94,6 +99,7 @@ class Leaves:
             leaf = seen[0]
             leaf.is_parameter |= use.is_parameter
             leaf.deferred &= deferred
+            leaf.watch = max(leaf.watch, use.watch)
             return Ref(leaf.name)
         name = self._name(keys)
         is_per_rank = self.per_rank and any(keys[: len(marked)] == marked for marked in self.per_rank)
@@ -111,7 +117,7 @@ class Leaves:
         if deferred := deferred and (shards[0][1].is_cpu or devices.of(shards[0][1].device).can_defer):
             # An alias holds on to the memory, should the owner be given other memory in the meantime.
             shards = [(box, tensor.detach()) for box, tensor in shards]
-        leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion)
+        leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion, use.watch)
         self.by_name[name], self._seen[identity] = leaf, (leaf, value)
         return Ref(name)
 

@@ -54,6 +54,7 @@ class Match:
         rank: int,
         ranks: int,
         is_foreign: bool,
+        strict: bool,
     ) -> None:
         resized = trees.ranks not in (1, ranks)
         stored, own = trees.tree(), {}
@@ -65,7 +66,8 @@ class Match:
         stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else None)
         if trees.ranks > 1:
             unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
-        matching = self._matching = Matching(survey, selection, stored, own, Allocator(trees.check), device, resized)
+        allocator = Allocator(trees.check)
+        matching = self._matching = Matching(survey, selection, stored, own, allocator, device, resized, strict)
         self.report, self.ties = matching.report, matching.ties
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
@@ -86,9 +88,10 @@ class Match:
             for part in lossy.intersection(tree.handles(leaf)):
                 self.report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
 
-    def check(self, location: str, strict: bool) -> None:
+    def check(self, location: str) -> None:
         """Raise if the restore must not go ahead."""
-        self.report.check(location, strict, self._matching.selection.unused(), cache(self._matching.inventory))
+        matching = self._matching
+        self.report.check(location, matching.strict, matching.selection.unused(), cache(matching.inventory))
 
 
 def _restore(state: dict[Any, Any], matching: Matching) -> Finish:

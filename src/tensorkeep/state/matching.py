@@ -53,7 +53,10 @@ class Matching:
     device: torch.device | None
     # The checkpoint was saved on another number of ranks.
     resized: bool
+    strict: bool
     report: Report = field(default_factory=Report)
+    # For a live parameter that a load hook fills from another name: the stored one's place.
+    moved: dict[Keys, Keys] = field(default_factory=dict)
     ties: list[Tie] = field(default_factory=list)
     # Live tensors that the reads write to.
     written: list[torch.Tensor] = field(default_factory=list)

@@ -77,7 +77,14 @@ class Restore:
         with self._together():
             source = open_source()
             match = Match(
-                self._state, source, selection, device, rank=exchange.rank, ranks=exchange.size, is_foreign=is_foreign
+                self._state,
+                source,
+                selection,
+                device,
+                rank=exchange.rank,
+                ranks=exchange.size,
+                is_foreign=is_foreign,
+                strict=options.strict,
             )
             report = match.report
             for tie in match.ties:
@@ -85,7 +92,7 @@ class Restore:
                     report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
         self._agree(report)
-        match.check(source.location, options.strict)
+        match.check(source.location)
         with self._together():
             self.size = sum(read.into.nbytes for read in match.reads)
             self._fill(source, match.reads, match.written)

@@ -36,7 +36,9 @@ class ModuleKind(Kind):
         return ModuleView(module)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
-        return capture.survey.view(value).values
+        view = capture.survey.view(value)
+        capture.leaves.buffers.update(id(b) for _, part in view.parts for b in modules.buffers(part).values())
+        return view.values
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         matching.early.append(_restore(live, stored, keys, matching))

@@ -8,13 +8,14 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.leaves import Motion, Role, Use
 from tensorkeep.state.sharded import Sharded
+from tensorkeep.state.weights import Watch
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
     from tensorkeep.state.matching import Matching
 
 
-_USE = Use(Role.REPLICATED, Motion.IDLE, is_parameter=True)
+_USE = Use(Role.REPLICATED, Motion.IDLE, is_parameter=True, watch=Watch.NAN_AND_INFINITY)
 
 
 class ShardedKind(Kind):

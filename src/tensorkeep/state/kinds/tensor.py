@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,20 +14,20 @@ from tensorkeep.format import tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
-from tensorkeep.state import leaves
+from tensorkeep.state import leaves, weights
 from tensorkeep.state.allocate import with_huge_pages
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.leaves import Motion, Role, Use
+from tensorkeep.state.weights import Watch
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
     from tensorkeep.state.matching import Matching
 
 
-_TRAINED = Use(Role.REPLICATED, Motion.TRAINED, is_parameter=True)
-_IDLE = Use(Role.REPLICATED, Motion.IDLE, is_parameter=True)
-_FROZEN = Use(Role.REPLICATED, Motion.FROZEN, is_parameter=True)
-_BUFFER = Use(Role.COMPARED, Motion.OTHER, is_parameter=False)
+_weight = partial(Use, is_parameter=True, watch=Watch.NAN_AND_INFINITY)
+_TRAINED, _IDLE, _FROZEN = (_weight(Role.REPLICATED, m) for m in (Motion.TRAINED, Motion.IDLE, Motion.FROZEN))
+_OTHER = {watch: Use(Role.COMPARED, Motion.OTHER, is_parameter=False, watch=watch) for watch in Watch}
 
 
 class TensorKind(Kind):
@@ -41,9 +42,9 @@ class TensorKind(Kind):
         if isinstance(value, nn.Parameter):
             use = (_TRAINED if is_trained else _IDLE) if value.requires_grad else _FROZEN
         elif value.requires_grad and value.is_leaf:
-            use = Use(Role.COMPARED, Motion.TRAINED if is_trained else Motion.IDLE, is_parameter=True)
+            use = _weight(Role.COMPARED, Motion.TRAINED if is_trained else Motion.IDLE)
         else:
-            use = _BUFFER
+            use = _OTHER[Watch.NOTHING if id(value) in capture.leaves.buffers else weights.watch(value, keys)]
         return capture.leaves.add(value, keys, use, id(value) in capture.deferred)
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
