@@ -19,7 +19,7 @@ from tensorkeep.run.keep import Keep, policies, positive
 from tensorkeep.run.label import as_step, label
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import schedule
+from tensorkeep.session import observer, schedule
 from tensorkeep.session.destinations import Destination, MirroredRoot, ReplicatedRoot, Root
 from tensorkeep.session.pacing import Pacer
 from tensorkeep.session.schedule import Every
@@ -97,6 +97,7 @@ class Checkpointer:
     ) -> None:
         survey.check_state(state)
         cadence = None if every is None else schedule.cadence(every)
+        observer.current.opening(state, root, mirror)
         place, ranks, tracker = place_at(root, storage_options), Ranks(group, timeout), Tracker(is_loose=False)
         options = SaveOptions(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
         rules, second = policies(keep), None if mirror is None else place_at(mirror, storage_options)
@@ -140,7 +141,7 @@ class Checkpointer:
         if taken := [name for name, entry in entries.items() if self._state.get(name, entry) is not entry]:
             raise ValueError(f"The state has {log.some(taken)} already. To replace an entry, assign to the dict.")
         self._state.update(entries)
-        self._steps.watch(survey.optimizers(entries))
+        self._steps.watch(survey.optimizers(self._state))
 
     @interrupts.held()
     def save(
@@ -212,7 +213,8 @@ class Checkpointer:
             self._destination.flush(together=True, quietly=True)
             self._pacer.signals.pass_on()
             raise Preempted(step)
-        return self.save(step, metrics=metrics) if verdict.is_due else None
+        is_due = observer.current.wants_save(self._state, step) or verdict.is_due
+        return self.save(step, metrics=metrics) if is_due else None
 
     @interrupts.held()
     def restore(

@@ -15,7 +15,7 @@ from tensorkeep.run.choose import Which
 from tensorkeep.run.label import label
 from tensorkeep.runtime import interrupts
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import reading
+from tensorkeep.session import observer, reading
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, nothing_at
 from tensorkeep.session.schemes import place_at
@@ -224,6 +224,7 @@ def load(
         stored, _ = selection.apply(source.tree())
         selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
+        observer.current.restored(place.spelling, reader, {})
         return loaded
 
     return reading.read_alone(place, "load", read)

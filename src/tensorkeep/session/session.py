@@ -17,7 +17,7 @@ from tensorkeep.run.choose import Which
 from tensorkeep.runtime import exits, interrupts
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import reading
+from tensorkeep.session import observer, reading
 from tensorkeep.session.destinations import Destination
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.reading import Outcome
@@ -83,7 +83,9 @@ class Session:
             try:
                 self.tracker.wait_for_room(self._snapshots)
                 self.tracker.raise_failure()
-                finish = self._saver(blocking).stage(job, state, describe())
+                label = describe()
+                observer.current.saving(state, destination, label.step, self.wait)
+                finish = self._saver(blocking).stage(job, state, label)
             except BaseException as error:
                 job.end(error)
                 raise
@@ -105,6 +107,8 @@ class Session:
             source, wanted = destination(), RestoreOptions(**{"rng": self._options.rng, **options})
             outcome, history = reading.restore(state, source.place, which, wanted, exchange, source.mirrors)
             source.resume(history, exchange)
+        reader, inexact = (outcome.reader, outcome.report.inexact) if outcome else (None, {})
+        observer.current.restored(source.place.spelling, reader, inexact)
         return outcome
 
     def wait(self) -> None:
