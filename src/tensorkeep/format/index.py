@@ -119,6 +119,8 @@ class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     codecs: dict[str, str] = {}
     # Tensors that were expected to stay as they are and have not. The next save puts them in files of their own.
     restless: list[str] = []
+    # What the script gave its optimizers and schedulers, as values.
+    given: bytes | None = None
 
     def names(self, attempt: str, rank: int) -> list[str]:
         """What `files` are called."""

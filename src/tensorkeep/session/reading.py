@@ -14,6 +14,7 @@ from tensorkeep.run.history import History, Record
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, choose, nothing_at
 from tensorkeep.session.tracker import wait_for_loose_saves
+from tensorkeep.state import advice
 from tensorkeep.state.report import Report
 from tensorkeep.state.survey import check_state
 from tensorkeep.storage.place import Place
@@ -92,6 +93,8 @@ def restore(
             reasons.setdefault(why, []).append(path)
         lines = "; ".join(f"{log.some(paths, 3)}: {why.rstrip('.')}" for why, paths in reasons.items())
         log.warn(f"The run cannot continue bit for bit from {reader.path}. {lines}.")
+    if report.replaced:
+        log.warn(advice.replaced(reader.path, report.replaced))
     return Outcome(reader, report), chooser.history
 
 

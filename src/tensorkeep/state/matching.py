@@ -57,6 +57,8 @@ class Matching:
     report: Report = field(default_factory=Report)
     # For a live parameter that a load hook fills from another name: the stored one's place.
     moved: dict[Keys, Keys] = field(default_factory=dict)
+    # By the path of an optimizer or scheduler: what the script that saved had given it.
+    given: Tree = field(default_factory=dict)
     ties: list[Tie] = field(default_factory=list)
     # Live tensors that the reads write to.
     written: list[torch.Tensor] = field(default_factory=list)

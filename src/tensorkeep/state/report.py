@@ -22,6 +22,8 @@ class Report:
     # By path: why the run cannot go on bit for bit, and what cannot be restored at all.
     inexact: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    # By the pattern that would keep it: a setting that the script has given, and the stored one that replaces it.
+    replaced: dict[str, str] = field(default_factory=dict)
     # How many values will be restored.
     matched: int = 0
 
