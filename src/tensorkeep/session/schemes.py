@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import UnsupportedError
+from tensorkeep.session import observer
 from tensorkeep.storage import objects
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.place import Location, Place
@@ -42,6 +43,7 @@ def place_at(location: Location, storage_options: Mapping[str, Any] | None = Non
     scheme, separator, _ = spelling.partition(":/")
     if separator and scheme in SCHEMES and not spelling.startswith(f"{scheme}://"):
         raise ValueError(f"The address starts with {scheme}:/ and not {scheme}://. Pass a str, not a Path.")
+    spelling = observer.current.locate(spelling)
     resolve = partial(_resolve, Path.cwd(), dict(storage_options or {}))
     return Place(spelling, resolve(spelling), resolve)
 
