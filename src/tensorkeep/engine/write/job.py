@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from tensorkeep.errors import CheckpointError, NotFoundError, RankError, Storage
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Label, Manifest, Seal
+from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
 from tensorkeep.state import fence
@@ -83,6 +84,8 @@ class Staged:
     # The places that all ranks are known to see. The commit adds this one.
     shared: set[str]
     version: int
+    # Compares the ranks' tensors that were still on their devices when the plan was made.
+    settle: Callable[[Exchange, Index], Index] = lambda exchange, index: index
 
 
 class Job:
@@ -120,7 +123,7 @@ class Job:
         exchange.let_others_catch_up()
         files, shards = staged.transfer.finish()
         merged, per_rank = agree.merge_values(exchange, staged.index.values)
-        found = msgspec.structs.replace(staged.index, files=files, shards=shards)
+        found = msgspec.structs.replace(staged.settle(exchange, staged.index), files=files, shards=shards)
         if exchange.rank == 0:
             found = msgspec.structs.replace(found, merged=merged)
         data = index.encode(staged.layouts.conclude(found, staged.store, attempt, exchange.rank))
