@@ -4,6 +4,7 @@ The names in `__all__` are public. Everything else in the package is internal, a
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import (
@@ -77,3 +78,8 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+
+# Set by `tensorkeep check` for the script that it runs.
+if "TENSORKEEP_CHECK" in os.environ:
+    importlib.import_module("tensorkeep.check.recorder").start()

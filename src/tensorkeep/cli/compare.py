@@ -93,13 +93,13 @@ def _form(leaf: Any) -> bytes:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 def _measure(old: torch.Tensor, new: torch.Tensor) -> tuple[float, float, float]:
     wide = torch.complex128 if old.is_complex() or new.is_complex() else torch.float64
     count, largest, moved, norm = 0, torch.zeros((), dtype=torch.float64), 0.0, 0.0
-    for before, after in zip(old.view(-1).split(_SLICE), new.view(-1).split(_SLICE), strict=True):
+    for before, after in zip(old.reshape(-1).split(_SLICE), new.reshape(-1).split(_SLICE), strict=True):
         a, b = before.to(wide), after.to(wide)
         differs = (before != after if before.dtype == after.dtype else a != b) & ~(a.isnan() & b.isnan())
         gap = torch.where(differs, (a - b).abs(), 0)

@@ -35,8 +35,9 @@ def describe(leaf: Any) -> dict[str, Any]:
         return {"value": f"<{leaf.kind}>"}
     else:
         is_array = leaf.kind == "array"
-        element = dtypes.from_numpy(leaf.about["dtype"]) if is_array else dtypes.NAMES[leaf.parts["values"].dtype]
-        dtype, shape = f"{leaf.kind} {element}", leaf.about["shape"]
+        inner = leaf.parts.get("values") or next(iter(leaf.parts.values()))
+        element = dtypes.from_numpy(leaf.about["dtype"]) if is_array else dtypes.NAMES[inner.dtype]
+        dtype, shape = f"{leaf.about.get('type', leaf.kind)} {element}", leaf.about["shape"]
     codec = next(({"codec": part.codec} for part in tree.handles(leaf) if part.codec), {})
     return {"dtype": dtype, "shape": list(shape), "size": size(leaf), **codec}
 

@@ -67,6 +67,9 @@ class Foreign:
     def generators(self, rank: int) -> dict[str, Any] | None:
         return None
 
+    def given(self, rank: int) -> Tree:
+        return {}
+
     def check(self, stored: Stored) -> None:
         """Every tensor was checked against its file when that was opened."""
 

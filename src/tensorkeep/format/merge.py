@@ -57,7 +57,10 @@ def _settings(group: Tree) -> bytes:
 
 
 def encode(node: Any) -> bytes:
-    return values.encode(node, lambda item, _: values.Ref(item.name) if isinstance(item, Stored) else item)
+    def refer(item: Any, _: Keys) -> Any:
+        return values.Ref(item.name, item.requires_grad, item.strides) if isinstance(item, Stored) else item
+
+    return values.encode(node, refer)
 
 
 def outline(node: Tree) -> list[Any]:

@@ -16,7 +16,7 @@ import msgspec
 
 from tensorkeep.compat import modules
 from tensorkeep.errors import CheckpointError, CorruptError, UnsupportedError
-from tensorkeep.format import composite, paths, scalars
+from tensorkeep.format import composite, paths, scalars, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 
@@ -35,6 +35,8 @@ class Ref(msgspec.Struct, frozen=True, gc=False):
     """Stands for a tensor, whose bytes are elsewhere."""
 
     name: str
+    requires_grad: bool | None = None
+    strides: tuple[int, ...] | None = None
 
 
 # Is shown each value that is no built-in, with its place. Returns a `Ref`, something to store in its
@@ -62,7 +64,9 @@ def _pack(value: Any, keys: Keys, depth: int, hook: Hook) -> Any:
     if kind is str and (value.isascii() or value.isprintable()):
         return value
     if kind is Ref:
-        return ["tensor", value.name]
+        if value.requires_grad is None and value.strides is None:
+            return ["tensor", value.name]
+        return ["tensor", value.name, value.requires_grad, value.strides]
     if pack := _CONTAINERS.get(kind):
         if depth >= NESTING_LIMIT:
             raise UnsupportedError(f"{paths.join(keys[:5])}/... is {_TOO_DEEP}, or contains itself.")
@@ -194,7 +198,7 @@ def _unpack(node: Any, depth: int, tensor: Callable[[str], Any]) -> Any:
         return node
     tag = node[0]
     if tag == "tensor":
-        return tensor(node[1])
+        return tensor(node[1]) if len(node) == 2 else tree.annotated(tensor(node[1]), *node[2:])
     if read := scalars.READ.get(tag):
         return read(*node[1:])
     if depth >= NESTING_LIMIT:

@@ -31,6 +31,8 @@ class Snapshot:
     fenced: list[Optimizer]
     # The lowest format version that can hold it.
     version: int = 1
+    # What the script has given its optimizers and schedulers.
+    given: bytes | None = None
 
 
 def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
@@ -44,7 +46,8 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
         )
     states = values.encode(generators.capture(accelerator=True), lambda value, _: value) if rng else None
     version = max(walk.version, getattr(walk.leaves, "version", 1))
-    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version)
+    given = values.encode(walk.given, lambda value, _: value) if walk.given else None
+    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)
 
 
 class Capture:
@@ -54,6 +57,8 @@ class Capture:
         self.survey, self.overlap, self.leaves = survey, overlap, Leaves()
         # The lowest format version that can hold what has been seen. A kind that stores something newer raises it.
         self.version = 1
+        # By the path of an optimizer or scheduler: what the script has given it.
+        self.given: dict[str, Any] = {}
         found = [entry for _, entry in survey.entries if isinstance(entry, Optimizer)]
         # The ids of the parameters that are stepped. An optimizer has no state for those that never get a gradient.
         self.trained = {id(p) for o in found for p in o.state or (p for g in o.param_groups for p in g["params"])}
