@@ -36,7 +36,7 @@ fuzz: $(VENV)/.dev
 	$(INSTALL) atheris
 	$(BIN)/python -m fuzz $(ARGS)
 
-$(VENV)/.core: pyproject.toml constraints.txt
+$(VENV)/.core: pyproject.toml constraints.txt src/tensorkeep/devices/_kernel.c
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	touch $@
