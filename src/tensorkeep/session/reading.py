@@ -95,6 +95,9 @@ def restore(
         log.warn(f"The run cannot continue bit for bit from {reader.path}. {lines}.")
     if report.replaced:
         log.warn(advice.replaced(reader.path, report.replaced))
+    if report.changed:
+        changes = [f"{path} {how}" for path, how in report.changed.items()]
+        log.warn(f"The configuration has changed since {reader.path}, and the live one is kept: {log.some(changes)}.")
     return Outcome(reader, report), chooser.history
 
 

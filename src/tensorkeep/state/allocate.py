@@ -8,7 +8,7 @@ import torch
 
 from tensorkeep.compat.sharding import local
 from tensorkeep.devices import memory
-from tensorkeep.format import boxes, composite, tree
+from tensorkeep.format import boxes, composite, tree, typed
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import Read, Stored
 from tensorkeep.state.selection import HOLE
@@ -69,7 +69,7 @@ class Allocator:
             return None if leaf is HOLE else copy.copy(leaf)
 
         made = tree.transform(node, allocate)
-        return lambda: tree.transform(made, _assemble) if unfinished else made
+        return lambda: typed.revive(tree.transform(made, _assemble) if unfinished else made)
 
 
 def _assemble(leaf: Any) -> Any:

@@ -27,6 +27,7 @@ from tensorkeep.state.report import Report
 from tensorkeep.state.selection import HOLE, Selection
 from tensorkeep.state.sharded import Sharded, Shards
 from tensorkeep.state.survey import Survey
+from tensorkeep.state.visits import Visits
 
 DIFFERED = "differed between the ranks that saved it; every rank has rank 0's"
 
@@ -59,6 +60,7 @@ class Matching:
     moved: dict[Keys, Keys] = field(default_factory=dict)
     # By the path of an optimizer or scheduler: what the script that saved had given it.
     given: Tree = field(default_factory=dict)
+    visits: Visits = field(default_factory=Visits)
     ties: list[Tie] = field(default_factory=list)
     # Live tensors that the reads write to.
     written: list[torch.Tensor] = field(default_factory=list)
@@ -167,6 +169,10 @@ class Matching:
             return False
         self._filled[identity] = stored, keys, live
         return True
+
+    def tie(self, places: tuple[str, str], stored: tuple[Stored, Stored]) -> None:
+        """Two stored tensors of one shape are meant for one live object, and must be equal."""
+        self.ties.append(Tie(places, stored, [boxes.whole(stored[0].shape)]))
 
     def fits(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> bool:
         """Whether `stored` can go into `live`. Reports why not, or what would be lost."""

@@ -24,6 +24,8 @@ class Report:
     problems: dict[str, str] = field(default_factory=dict)
     # By the pattern that would keep it: a setting that the script has given, and the stored one that replaces it.
     replaced: dict[str, str] = field(default_factory=dict)
+    # By a path within a `Config`: the stored value and the live one, which differ.
+    changed: dict[str, str] = field(default_factory=dict)
     # How many values will be restored.
     matched: int = 0
 
