@@ -1,5 +1,6 @@
 """The compiled kernel and its twin in Python both do what xxhash and torch say."""
 
+import mmap
 import os
 import random
 from itertools import pairwise
@@ -22,7 +23,7 @@ def run(request):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_jobs_are_copied_and_hashed_chunk_by_chunk_and_no_other_byte_is_touched(run, seed):
-    chance, jobs, rooms, checksums = random.Random(seed), [], [], b""
+    chance, jobs, rooms, checksums = random.Random(seed), [], [], []
     for _ in range(chance.randrange(6)):
         size = chance.choice([0, 1, 63, 4095, 4096, chance.randrange(1 << 15), chance.randrange(1 << 21)])
         data, position, skew = chance.randbytes(size), chance.randrange(1 << 40), chance.randrange(70)
@@ -33,7 +34,7 @@ def test_any_jobs_are_copied_and_hashed_chunk_by_chunk_and_no_other_byte_is_touc
         )
         rooms.append((room, b"x" * skew + data + b"x" * 70))
         cuts = sorted({0, *range(-position % chunk, size, chunk), size}) if chunk else []
-        checksums += b"".join(xxhash.xxh3_128_digest(data[start:stop]) for start, stop in pairwise(cuts))
+        checksums.append(b"".join(xxhash.xxh3_128_digest(data[start:stop]) for start, stop in pairwise(cuts)))
     assert run(jobs) == (checksums, False)
     assert all(room == wanted for room, wanted in rooms)
 
@@ -57,3 +58,16 @@ def test_nan_and_infinity_are_found_wherever_they_are_and_nothing_else_is(run, d
 def test_a_job_that_would_write_where_it_may_not_is_refused(run, target, error):
     with pytest.raises(error):
         run([(memoryview(target), memoryview(b"four"), 0, 0, kernel.NO_SEARCH)])
+
+
+@pytest.mark.parametrize("run", ["compiled"], indirect=True)
+def test_a_mapped_file_that_is_cut_short_is_an_error_and_no_crash(run, tmp_path):
+    (path := tmp_path / "file").write_bytes(b"x" * (1 << 20))
+    with path.open("rb") as file:
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    os.truncate(path, 1 << 16)
+    target = memoryview(bytearray(1 << 20))
+    for _ in range(2):
+        with pytest.raises(OSError, match="mapped file"):
+            run([(target, mapped, 0, 1 << 17, kernel.NO_SEARCH)])
+    assert run([(target[:9], mapped[:9], 0, 16, kernel.NO_SEARCH)]) == ([xxhash.xxh3_128_digest(b"x" * 9)], False)

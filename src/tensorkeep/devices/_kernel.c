@@ -2,6 +2,8 @@
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -32,6 +34,7 @@ typedef struct {
     Py_buffer target, source;
     Py_ssize_t position, chunk, width;
     unsigned long long positive, negative;
+    unsigned char *checksums;
 } Job;
 
 /* A float's bits are ordered as its magnitude is: as signed numbers for positive floats, as unsigned for negative. */
@@ -95,7 +98,8 @@ static Py_ssize_t count_checksums(const Job *job) {
     return (job->position % job->chunk + job->target.len - 1) / job->chunk + 1;
 }
 
-static int work(const Job *job, Hash hash, unsigned char *checksums, char *near) {
+static int work(const Job *job, Hash hash, char *near) {
+    unsigned char *checksums = job->checksums;
     int has_diverged = 0;
     for (Py_ssize_t at = 0, size; at < job->target.len; at += size) {
         char *target = (char *)job->target.buf + at;
@@ -118,6 +122,43 @@ static int work(const Job *job, Hash hash, unsigned char *checksums, char *near)
     return has_diverged;
 }
 
+/* Reading a mapped file raises SIGBUS if the file is cut short meanwhile, or its disk fails. While any call reads
+   from memory that may be such a file, the signal ends that call and not the process. */
+static _Thread_local sigjmp_buf *escape;
+static struct sigaction previous;
+static int guards;
+
+static void on_bus_error(int number) {
+    if (escape)
+        siglongjmp(*escape, 1);
+    sigaction(number, &previous, NULL);
+    raise(number);
+}
+
+/* Called with the GIL. */
+static void guard(int change) {
+    struct sigaction ours = {.sa_handler = on_bus_error};
+    if (change > 0 && !guards++)
+        sigaction(SIGBUS, &ours, &previous);
+    if (change < 0 && !--guards)
+        sigaction(SIGBUS, &previous, NULL);
+}
+
+/* Whether a search has found anything, or -1 after a bus error. */
+static int work_all(const Job *jobs, Py_ssize_t count, Hash hash, char *near) {
+    sigjmp_buf back;
+    volatile int outcome = 0;
+    if (sigsetjmp(back, 1))
+        outcome = -1;
+    else {
+        escape = &back;
+        for (Py_ssize_t at = 0; at < count; at++)
+            outcome |= work(&jobs[at], hash, near);
+    }
+    escape = NULL;
+    return outcome;
+}
+
 static int parse(PyObject *item, Job *job) {
     PyObject *target, *source;
     if (!PyArg_Parse(item, "(OOnn(nKK))", &target, &source, &job->position, &job->chunk, &job->width, &job->positive,
@@ -137,31 +178,37 @@ static int parse(PyObject *item, Job *job) {
 static PyObject *run(PyObject *module, PyObject *arguments) {
     PyObject *items, *checksums = NULL, *result = NULL;
     unsigned long long hash;
-    Py_ssize_t count, total = 0;
-    int has_diverged = 0;
+    Py_ssize_t count;
+    int outcome, is_hashing = 0, is_guarded = 0;
     if (!PyArg_ParseTuple(arguments, "O!K", &PyList_Type, &items, &hash))
         return NULL;
     Job *jobs = PyMem_Calloc((count = PyList_Size(items)) + 1, sizeof(Job));
     if (!jobs)
         return PyErr_NoMemory();
+    if (!(checksums = PyList_New(count)))
+        goto done;
     for (Py_ssize_t at = 0; at < count; at++) {
-        PyObject *item = PyList_GetItem(items, at);
+        PyObject *item = PyList_GetItem(items, at), *own;
         if (!item || parse(item, &jobs[at]))
             goto done;
-        total += count_checksums(&jobs[at]);
+        if (!(own = PyBytes_FromStringAndSize(NULL, count_checksums(&jobs[at]) * CHECKSUM_SIZE)))
+            goto done;
+        PyList_SetItem(checksums, at, own);
+        jobs[at].checksums = (unsigned char *)PyBytes_AsString(own);
+        is_hashing |= jobs[at].chunk && jobs[at].source.obj;
+        is_guarded |= jobs[at].source.readonly;
     }
-    if (!(checksums = PyBytes_FromStringAndSize(NULL, total * CHECKSUM_SIZE)))
-        goto done;
-    unsigned char *next = (unsigned char *)PyBytes_AsString(checksums);
+    guard(is_guarded);
     Py_BEGIN_ALLOW_THREADS
-    char *near = total ? malloc(CACHED) : NULL;
-    for (Py_ssize_t at = 0; at < count; at++) {
-        has_diverged |= work(&jobs[at], (Hash)(uintptr_t)hash, next, near);
-        next += count_checksums(&jobs[at]) * CHECKSUM_SIZE;
-    }
+    char *near = is_hashing ? malloc(CACHED) : NULL;
+    outcome = work_all(jobs, count, (Hash)(uintptr_t)hash, near);
     free(near);
     Py_END_ALLOW_THREADS
-    result = Py_BuildValue("OO", checksums, has_diverged ? Py_True : Py_False);
+    guard(-is_guarded);
+    if (outcome < 0)
+        PyErr_SetString(PyExc_OSError, "A mapped file could not be read.");
+    else
+        result = Py_BuildValue("OO", checksums, outcome ? Py_True : Py_False);
 done:
     for (Py_ssize_t at = 0; at < count; at++) {
         PyBuffer_Release(&jobs[at].target);

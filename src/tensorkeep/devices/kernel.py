@@ -40,25 +40,29 @@ def search_for(dtype: torch.dtype, allows_minus_infinity: bool) -> Search | None
     return width, infinity, (1 << 8 * width - 1) + infinity + allows_minus_infinity
 
 
-def run_in_python(jobs: list[Job]) -> tuple[bytes, bool]:
+def run_in_python(jobs: list[Job]) -> tuple[list[bytes], bool]:
     checksums, has_diverged = [], False
     for target, source, position, chunk, (width, positive, negative) in jobs:
-        end = position + len(target)
+        end, own = position + len(target), []
         # All that is done to a chunk is done while it is in the core's cache.
         for start, stop in index.chunks(position, end, chunk or end):
             data = target[start - position : stop - position]
             if source is not None:
                 memory.copy_bytes(data, source[start - position : stop - position])
             if chunk:
-                checksums.append(xxhash.xxh3_128_digest(data))
+                own.append(xxhash.xxh3_128_digest(data))
             if width and not has_diverged:
                 signed, unsigned = (int(np.frombuffer(data, f"{kind}{width}").max()) for kind in "iu")
                 has_diverged = signed >= positive or unsigned >= negative
-    return b"".join(checksums), has_diverged
+        checksums.append(b"".join(own))
+    return checksums, has_diverged
 
 
-def run(jobs: list[Job]) -> tuple[bytes, bool]:
-    """The checksums of all chunks, end to end, and whether a search has found anything."""
+def run(jobs: list[Job]) -> tuple[list[bytes], bool]:
+    """For each job the checksums of its chunks, end to end; and whether a search has found anything.
+
+    The compiled kernel raises `OSError` if a read-only source is a mapped file that can no longer be read.
+    """
     return _kernel.run(jobs, HASH_ADDRESS) if HASH_ADDRESS else run_in_python(jobs)  # type: ignore[no-any-return]
 
 
