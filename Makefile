@@ -51,4 +51,5 @@ $(VENV)/.dev: $(VENV)/.test
 
 $(VENV)/.all: $(VENV)/.dev
 	.ci/install-deepspeed $(VENV)
+	.ci/install-libraries $(VENV)
 	touch $@

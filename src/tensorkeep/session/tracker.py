@@ -6,7 +6,7 @@ from concurrent import futures
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tensorkeep.runtime import interrupts, threads
+from tensorkeep.runtime import interrupts, switching, threads
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.futures import Pending
 
@@ -64,7 +64,7 @@ class Tracker:
 
         def work() -> None:
             if turn.acquire(blocking=False):
-                _complete(future, run)
+                _complete(future, switching.quick()(run))
 
         try:
             tasks.append(task)
