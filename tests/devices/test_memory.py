@@ -41,7 +41,7 @@ def test_a_tensor_without_its_bytes_is_refused_wherever_it_goes(case, root, tmp_
     with pytest.raises(tk.UnsupportedError):
         serialize_torch_tensor(UNREACHABLE[case]())
     with pytest.raises(tk.UnsupportedError):
-        memory.sample([UNREACHABLE[case]()])
+        memory.sample(UNREACHABLE[case]())
 
 
 def test_the_bytes_of_a_flat_tensor_are_its_own_and_no_more():

@@ -151,13 +151,13 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.flo
 @pytest.mark.parametrize(
     "value", [float("nan"), -float("nan"), float("inf"), -float("inf")], ids=["nan", "-nan", *"+-"]
 )
-def test_one_nan_in_a_parameter_is_noticed_and_infinity_is_not(dtype, value, root):
+def test_one_nan_or_infinity_in_a_parameter_is_noticed(dtype, value, root):
     data = torch.ones(5001)
     data[4001] = value
     state = {"w": nn.Parameter(data.to(dtype)), "not a parameter": torch.tensor(float("nan"), dtype=dtype)}
     with warnings.catch_warnings(record=True, action="always") as caught, tk.Checkpointer(root, state) as ckpt:
         ckpt.save(1)
-    assert ["NaN" in str(warning.message) for warning in caught] == [True] * (value != value)
+    assert ["NaN" in str(warning.message) for warning in caught] == [True]
 
 
 def test_torch_defaults_do_not_change_what_is_saved_or_loaded(root):

@@ -120,9 +120,15 @@ def save(
         raise
     wait_for_loose_saves()
     session, describe = Session(options, lambda: ranks, tracker=_tracker), partial(label, step, None, metrics)
+
+    def result(reader: CheckpointReader) -> Checkpoint:
+        # Before the future is done, so that the next call finds the memory.
+        session.release(keep_pinned=True)
+        return Checkpoint(reader)
+
     with interrupts.held():
         try:
-            future = session.save(state, folder, describe, blocking=blocking, result=Checkpoint)
+            future = session.save(state, folder, describe, blocking=blocking, result=result)
         except BaseException:
             session.release()
             raise

@@ -1,64 +1,76 @@
-"""Copies from a CUDA GPU: into pinned memory, on a side stream, with the host waiting for none of them."""
+"""What CUDA and ROCm add to an accelerator: memory of our own can be pinned, and graphs can be captured."""
 
-from collections.abc import Callable
-from functools import cached_property
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+import numpy as np
 import torch
 
 from tensorkeep.devices import memory
-from tensorkeep.devices.device import Accelerator
-from tensorkeep.errors import CheckpointError
+from tensorkeep.devices.device import Accelerator, Allocate, Marker, wait_for
+from tensorkeep.runtime import forks, threads
 
 _FOR_ALL_DEVICES = 1
+_RELAXED = 2
+
+
+@functools.cache
+def _exchange_capture_mode() -> Callable[[object], object]:
+    """Torch has no binding for this. Both libraries are loaded already where there is such a GPU."""
+    with suppress(OSError, AttributeError):
+        if torch.version.hip:
+            return ctypes.PyDLL(f"libamdhip64.so.{torch.version.hip.split('.')[0]}").hipThreadExchangeStreamCaptureMode
+        return ctypes.PyDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    return lambda mode: None
 
 
 class Cuda(Accelerator):
-    """A GPU and the side stream that all saves share. Any thread may call it.
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        # While any thread captures a graph, pinning or asking an event breaks that capture, but for this mode.
+        exchange, mode = _exchange_capture_mode(), ctypes.c_int(_RELAXED)
+        with super().selected():
+            exchange(ctypes.byref(mode))
+            try:
+                yield
+            finally:
+                exchange(ctypes.byref(mode))
 
-    A new thread starts on GPU 0, where a call of the runtime would create a context: hundreds of megabytes on
-    another rank's device. So every call that a background thread can make selects this device first.
-    """
+    def hold_training(self) -> Marker:
+        with self.selected():
+            if not torch.cuda.is_current_stream_capturing():
+                return super().hold_training()
+        # A graph cannot wait for work outside it.
+        wait_for([copied := self.record()])
+        return copied
 
-    can_defer = True
+    def pinned(self, size: int, allocate: Allocate) -> memoryview:
+        """Unlike torch's pinned memory, this is not rounded up, is left out of forks, and can be given back."""
+        view, owner = allocate(size), forks.Owner()
 
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
-
-    def copy_out(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            # Torch would conjugate or negate the target on the host, before the bytes have arrived.
-            memory.copy(target, source.resolve_conj().resolve_neg(), non_blocking=True)
-
-    def follow_training(self) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-
-    def hold_training(self) -> None:
-        torch.cuda.current_stream(self.device).wait_stream(self._stream)
-
-    def record(self) -> Callable[[], None]:
-        event = self._stream.record_event(torch.cuda.Event(blocking=True))
-
-        def wait() -> None:
-            with torch.cuda.device(self.device):
-                event.synchronize()
-
-        return wait
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize(self.device)
-
-    def pin(self, view: memoryview) -> Callable[[], None]:
-        with torch.cuda.device(self.device):
-            code = int(torch.cuda.cudart().cudaHostRegister(memory.address(view), len(view), _FOR_ALL_DEVICES))
-        if code:
-            raise CheckpointError(
-                f"Cannot pin host memory for the snapshot: {torch.cuda.CudaError(code)}. Pass a smaller staging_limit."
-            )
+        def pin(address: int) -> None:
+            with self.selected():
+                if code := int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_ALL_DEVICES)):
+                    raise torch.cuda.CudaError(code)
 
         # This holds the memory, which must outlive its registration.
         def unpin() -> None:
-            with torch.cuda.device(self.device):
-                torch.cuda.cudart().cudaHostUnregister(memory.address(view))
+            if owner.is_here:
+                with suppress(RuntimeError), self.selected():
+                    torch.cuda.cudart().cudaHostUnregister(memory.address(view))
 
-        return unpin
+        # A failure stays with its thread as the last error, which that thread's next kernel would raise.
+        group = threads.ThreadGroup()
+        group.start("pin", 1, [memory.address(view)], pin).join()
+        if group.error:
+            raise group.error
+        array = np.frombuffer(view, np.uint8)
+        weakref.finalize(array, unpin).atexit = False
+        return array.data
+
+    def _selected_for_rng(self) -> AbstractContextManager[None]:
+        # Selecting an idle GPU would create its context, which its generator does without.
+        return nullcontext()

@@ -2,7 +2,7 @@
 
 import random
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,15 @@ import numpy as np
 import torch
 
 from tensorkeep import devices
+from tensorkeep.devices.device import Device
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.generators import Generator as Generator
 from tensorkeep.format.generators import byte_tensor, numpy_state
 from tensorkeep.format.generators import set_state as set_state
 from tensorkeep.format.generators import state_of as state_of
+
+# Torch numbers devices with a signed byte.
+_MOST_DEVICES = 128
 
 
 def global_generators() -> dict[str, Generator]:
@@ -24,12 +28,23 @@ def global_generators() -> dict[str, Generator]:
     return {"python": python.__self__, "numpy": numpy.__self__, "torch": torch.default_generator}
 
 
-def capture(*, accelerator: bool = False) -> dict[str, Any]:
-    """The global generators' states; with `accelerator`, the current device's too if it is in use."""
+def capture(*, accelerator: bool = False, tensors: Iterable[torch.Tensor] = ()) -> dict[str, Any]:
+    """The global generators' states. With `accelerator`, also those of the devices that are in use.
+
+    The current one goes by its type, such as `cuda`. Those that hold `tensors` go by their names, such as `cuda:1`.
+    """
     states = {name: state_of(generator) for name, generator in global_generators().items()}
-    if accelerator and (device := devices.accelerator()) and (state := device.get_rng_state()) is not None:
-        states[device.device.type] = state.numpy().tobytes()
+    if accelerator and (current := devices.accelerator()):
+        for device in (current, *devices.holding(tensors)):
+            if (state := device.get_rng_state()) is not None:
+                states[str(device.device)] = state.numpy().tobytes()
     return states
+
+
+def indexed(states: Mapping[str, Any], kind: str) -> dict[str, torch.device]:
+    """The names in `states` of the devices of one type that held tensors, in order."""
+    names = (f"{kind}:{index}" for index in range(_MOST_DEVICES))
+    return {name: torch.device(name) for name in names if name in states}
 
 
 def check(states: Mapping[str, Any], where: str) -> None:
@@ -42,12 +57,19 @@ def check(states: Mapping[str, Any], where: str) -> None:
         raise CorruptError(f"{where} is damaged: a generator's state is not valid: {error!r}") from None
 
 
-def apply(states: Mapping[str, Any], *, accelerator: bool = False) -> None:
-    """Put back what `capture` gave. A device's state is passed over where there is no such device."""
+def apply(states: Mapping[str, Any], *, accelerator: bool = False, holding: Sequence[Device] = ()) -> None:
+    """Put back what `capture` gave. A device's state is passed over where there is no such device.
+
+    `holding` are the devices that the tensors are on now. If they are as many as then, the generators follow them.
+    """
     for name, generator in global_generators().items():
         set_state(generator, states[name])
-    if accelerator and (device := devices.accelerator()) and device.device.type in states:
-        device.set_rng_state(byte_tensor(states[device.device.type]))
+    if accelerator and (current := devices.accelerator()) and (kind := current.device.type) in states:
+        current.set_rng_state(byte_tensor(states[kind]))
+        stored = indexed(states, kind)
+        targets = holding if len(holding) == len(stored) else map(devices.of, stored.values())
+        for name, device in zip(stored, targets, strict=True):
+            device.set_rng_state(byte_tensor(states[name]))
 
 
 class GeneratorSet:

@@ -6,8 +6,7 @@ This is the only module that follows a raw pointer, and `bytes_of` is the only w
 import ctypes
 import mmap
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -123,13 +122,19 @@ def gather(tensor: torch.Tensor, start: int, into: memoryview, copy: Copy = copy
         at += run.volume
 
 
-def has_nan(data: memoryview, dtype: torch.dtype) -> bool:
-    if dtype in _NUMPY:
-        return bool(np.isnan(np.frombuffer(data, _NUMPY[dtype]).max()))
+def has_diverged(data: memoryview, dtype: torch.dtype, allows_minus_infinity: bool) -> bool:
+    """Whether there is a NaN or an infinity among the elements."""
     if infinity := _INFINITY.get(dtype):
-        return bool(np.frombuffer(data, "i2").max() > infinity or np.frombuffer(data, "u2").max() > 0x8000 + infinity)
-    is_float8 = dtypes.NAMES[dtype].startswith("float8")
-    return is_float8 and bool(as_tensor(data, dtype).float().isnan().any())
+        negative = 0x8000 + infinity + allows_minus_infinity
+        return bool(np.frombuffer(data, "i2").max() >= infinity or np.frombuffer(data, "u2").max() >= negative)
+    if dtype in _NUMPY:
+        numbers = np.frombuffer(data, _NUMPY[dtype])
+    elif dtypes.NAMES[dtype].startswith("float8"):
+        numbers = as_tensor(data, dtype).float().numpy()
+    else:
+        return False
+    # A NaN is the largest, and is less than nothing.
+    return not (numbers.max() < np.inf and (allows_minus_infinity or numbers.min() > -np.inf))
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
@@ -145,30 +150,27 @@ def fingerprint(tensor: torch.Tensor) -> int:
     return checksum.intdigest() | 1
 
 
-def sample(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """A checksum of a few elements from all over each tensor, with one transfer for each device."""
-    numbers = [0] * len(tensors)
-    elsewhere: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
-    for at, tensor in enumerate(tensors):
-        count = tensor.numel()
-        if count <= _SAMPLE and tensor.is_cpu:
-            numbers[at] = fingerprint(tensor)
-            continue
-        # Raises where indexing would read memory that is not there.
-        bytes_of(tensor)
-        # An odd step does not stay in one column of the usual shapes.
-        step, bits = count // _SAMPLE | 1, _bits(tensor)
-        if tensor.is_contiguous():
-            few = bits.view(-1)[::step]
-        else:
-            few = bits[torch.unravel_index(torch.arange(0, count, step, device=tensor.device), tensor.shape)]
-        few = few.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-        if few.is_cpu:
-            numbers[at] = fingerprint(few)
-        else:
-            elsewhere[few.device][at] = few.view(torch.uint8)
-    for samples in elsewhere.values():
-        parts = torch.cat(list(samples.values())).cpu().split([len(part) for part in samples.values()])
-        for at, part in zip(samples, parts, strict=True):
-            numbers[at] = fingerprint(part)
-    return numbers
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements side by side, where it lives: a view if it can be."""
+    # Raises where reading would follow a pointer to memory that is not there.
+    bytes_of(tensor)
+    return _bits(tensor).resolve_conj().resolve_neg().contiguous().view(-1).as_strided((tensor.numel(),), (1,))
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A few elements from all over the tensor, side by side where it lives."""
+    data, count = bytes_of(tensor), tensor.numel()
+    if count <= _SAMPLE:
+        return flat(tensor) if data is None else tensor
+    # An odd step does not stay in one column of the usual shapes.
+    step, bits = count // _SAMPLE | 1, _bits(tensor)
+    if tensor.is_contiguous():
+        few = bits.view(-1)[::step]
+    else:
+        # `torch.unravel_index` would copy from the host, and wait for that.
+        rest, index = torch.arange(0, count, step, device=tensor.device), []
+        for size in reversed(tensor.shape):
+            index.append(rest % size)
+            rest = rest // size
+        few = bits[tuple(reversed(index))]
+    return few.resolve_conj().resolve_neg().contiguous()

@@ -189,7 +189,8 @@ def _generator(kind: str, about: dict[str, Any]) -> Any:
     made: generators.Generator
     if kind == "torch.Generator":
         # Without its device there can be no generator, but the rest of the checkpoint should load.
-        if about["device"].type != "cpu" and not torch.accelerator.is_available():
+        device, accelerator = about["device"], torch.accelerator.current_accelerator(check_available=True)
+        if device.type != "cpu" and not (accelerator and accelerator.type == device.type):
             return generators.byte_tensor(state)
         made = torch.Generator(about["device"])
     elif kind == "random.Random":

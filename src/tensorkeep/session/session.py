@@ -125,12 +125,13 @@ class Session:
             if not self.tracker.is_busy:
                 self.release()
 
-    def release(self) -> None:
+    def release(self, *, keep_pinned: bool = False) -> None:
+        """`keep_pinned` leaves pinned memory to the next session: pinning it again would take longer than a save."""
         resources = self._resources.get()
         resources.ranks = None
         with suppress(IndexError):
             while True:
-                resources.savers.pop().arena.release()
+                resources.savers.pop().arena.release(keep_pinned=keep_pinned)
 
     def warm(self, size: int, devices: Sequence[Device]) -> None:
         """Get staging memory ready for the first background save."""

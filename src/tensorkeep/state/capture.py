@@ -44,7 +44,8 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
         raise UnsupportedError(
             "The state's plain values take more than 512 MiB. Put large data in tensors or NumPy arrays."
         )
-    states = values.encode(generators.capture(accelerator=True), lambda value, _: value) if rng else None
+    tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
+    states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
     version = max(walk.version, getattr(walk.leaves, "version", 1))
     given = values.encode(walk.given, lambda value, _: value) if walk.given else None
     return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tensorkeep.format import generators
+from tensorkeep.devices import generators
 
 
 def derive(states: dict[str, Any], rank: int) -> dict[str, Any]:
@@ -21,5 +21,6 @@ def derive(states: dict[str, Any], rank: int) -> dict[str, Any]:
     }
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is not None and device.type in states:
-        fresh[device.type] = torch.Generator(device).manual_seed(seed)
+        for offset, name in enumerate([device.type, *generators.indexed(states, device.type)]):
+            fresh[name] = torch.Generator(device).manual_seed(seed + offset)
     return {name: generators.state_of(generator) for name, generator in fresh.items()}

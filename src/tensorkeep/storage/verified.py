@@ -29,15 +29,15 @@ class Scratch(threading.local):
 
 
 class Fetched:
-    """Bytes `start` to `stop` of a file, read in one request. They last until this thread uses `scratch` again.
+    """Bytes `start` to `stop` of a file, read in one request. They last until `buffer` is used again.
 
     A check of the files must see the disk, so a copy in this machine's memory is taken only with `from_cache`.
     """
 
-    def __init__(self, reader: Reader, start: int, stop: int, scratch: Scratch, from_cache: bool = False) -> None:
-        self._start, self._data = start, scratch.view[: stop - start]
+    def __init__(self, reader: Reader, start: int, stop: int, buffer: memoryview, from_cache: bool = False) -> None:
+        self._start, self._data = start, buffer[: stop - start]
         if not (from_cache and reader.read_cached(start, self._data)):
-            self._data = reader.read(start, stop - start, scratch.view)
+            self._data = reader.read(start, stop - start, buffer)
 
     def chunk(self, start: int, stop: int, checksum: bytes) -> memoryview | None:
         """Bytes `start` to `stop` of the file, or `None` if they are damaged."""
@@ -85,7 +85,7 @@ def scan(
 
     def work(batch: list[Piece]) -> None:
         start, stop = batch[0].start, batch[-1].stop
-        fetched = Fetched(reader, start, stop, scratch)
+        fetched = Fetched(reader, start, stop, scratch.view)
         for piece in batch:
             if fetched.chunk(*piece) is None:
                 raise damage(piece.start)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tensorkeep.devices import generators
-from tensorkeep.devices.arena import Slot
+from tensorkeep.devices.arena import allocate
 from tensorkeep.engine.read import spans
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.format import boxes, codecs, dtypes, index, manifest, tree, values
@@ -150,8 +150,8 @@ class NativeSource:
         file = self._files[name]
         if reader.size != file.size:
             raise CorruptError(f"{self._where(name)} is damaged: it has {reader.size} bytes, not {file.size}")
-        scratch = Slot(file.header.size + 2 * PAGE)
-        if manifest.seal(bytes(reader.read(0, file.header.size, scratch.view))) != file.header:
+        scratch = allocate(file.header.size + 2 * PAGE)
+        if manifest.seal(bytes(reader.read(0, file.header.size, scratch))) != file.header:
             raise CorruptError(f"{self._where(name)} is damaged: its header has the wrong checksum")
         self._checked.add(name)
 

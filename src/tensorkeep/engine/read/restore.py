@@ -9,6 +9,7 @@ import torch
 
 from tensorkeep import devices
 from tensorkeep.devices import generators, memory
+from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import CorruptError
 from tensorkeep.format.tree import Read
@@ -60,13 +61,14 @@ class Restore:
         # Whether any attempt has begun to write to the live tensors, and how much the last one read.
         self.has_written = False
         self.size = 0
+        self._devices: list[Device] = []
 
     def run(self, open_source: Callable[[], Source], is_foreign: bool) -> Report:
         """`is_foreign` says that the names are another tool's, as they still are after an import."""
         with collector.paused():
             report, states = self._restore(open_source, is_foreign)
         if states is not None:
-            generators.apply(states, accelerator=True)
+            generators.apply(states, accelerator=True, holding=self._devices)
         self._exchange.ask(None, lambda _: None)
         return report
 
@@ -95,6 +97,7 @@ class Restore:
         match.check(source.location)
         with self._together():
             self.size = sum(read.into.nbytes for read in match.reads)
+            self._devices = devices.holding(read.into for read in match.reads)
             self._fill(source, match.reads, match.written)
         match.finish()
         return report, states
@@ -158,7 +161,6 @@ class Restore:
         self.has_written |= bool(live)
         torch.autograd.graph.increment_version(live)
         source.read(reads)
-        devices.synchronize(read.into for read in reads)
 
 
 def _holds(tie: Tie, source: Source) -> bool:
@@ -178,6 +180,7 @@ def load(source: Source, node: Any, device: torch.device) -> Any:
     with collector.paused():
         allocator = Allocator(source.check)
         value = allocator.value(node, device)
-        source.read(allocator.reads)
+        # New tensors may lie in memory that queued work has yet to finish with.
         devices.synchronize(read.into for read in allocator.reads)
+        source.read(allocator.reads)
         return value()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import msgspec
@@ -9,7 +10,8 @@ import torch
 
 from tensorkeep import devices
 from tensorkeep.devices import memory
-from tensorkeep.devices.arena import Slot
+from tensorkeep.devices.arena import allocate
+from tensorkeep.engine.read.buffers import PinnedBuffers
 from tensorkeep.errors import CorruptError
 from tensorkeep.format import index, packing
 from tensorkeep.format.boxes import Box
@@ -24,6 +26,8 @@ from tensorkeep.storage.verified import Fetched, Scratch
 _UNPACK_THREADS = 16
 # For more tensors in a span, a system call for each costs more than a second copy.
 _MOST_STRAIGHT = 16
+# With this many more pinned buffers than threads, a thread reads on while a device copies what it has read.
+_AHEAD = 2
 
 # Bytes `first` to `last` of a file, and the memory that they go to as they are. Its `Read` keeps that alive.
 _DirectCopy = tuple[int, int, memoryview]
@@ -119,7 +123,9 @@ def read(
         left[span.file] += 1
     locks = {file: threading.Lock() for file in left}
     longest = max((span.stop - span.start for span in spans), default=0)
-    scratch, unpacked = (Scratch(longest, lambda size: Slot(size).view) for _ in range(2))
+    scratch, unpacked = (Scratch(longest, allocate) for _ in range(2))
+    targets = devices.holding(read.into for span in spans for wanted in span.shards for read, _ in wanted.others)
+    pinned: PinnedBuffers | None = None
     # Threads beyond the cores are there to wait for the store. Hashing, they would only fight over the GIL.
     computing = threading.Semaphore(cores())
 
@@ -129,9 +135,13 @@ def read(
                 readers[span.file] = open_file(span.file)
         reader, (start, stop) = readers[span.file], span.stored()
         if not _read_straight(span, reader):
-            fetched = Fetched(reader, start, stop, scratch, from_cache=span.shards[0].is_read)
-            with computing:
-                _deliver(span, fetched, unpacked.view if span.is_packed else None, on_damage)
+            with pinned.lend() if pinned else nullcontext() as lent:
+                # What goes to a device is in the pinned buffer, whether it is read or unpacked there.
+                room = (lent or unpacked.view) if span.is_packed else None
+                buffer = scratch.view if room else lent or scratch.view
+                fetched = Fetched(reader, start, stop, buffer, from_cache=span.shards[0].is_read)
+                with computing:
+                    _deliver(span, fetched, room, on_damage)
         progress(stop - start)
         with locks[span.file]:
             left[span.file] -= 1
@@ -145,10 +155,13 @@ def read(
                 threads = min(threads, cores())
         if any(span.is_packed for span in spans):
             threads = max(threads, min(cores(), _UNPACK_THREADS))
+        pinned = PinnedBuffers.for_devices(targets, min(threads + _AHEAD, len(spans)), longest + 2 * PAGE)
         run_all("read", min(threads, len(spans)), spans, work)
     finally:
         for reader in readers.values():
             reader.close()
+        if pinned:
+            pinned.close()
 
 
 def _read_straight(span: Span, reader: Reader) -> bool:

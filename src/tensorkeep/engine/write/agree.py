@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 
-from tensorkeep.engine.write.outline import Outline, digest, outline
+from tensorkeep.engine.write import outline
+from tensorkeep.engine.write.outline import Outline, digest
 from tensorkeep.engine.write.plan import Planner
 from tensorkeep.format import merge, values
-from tensorkeep.format.index import Catalog
+from tensorkeep.format.index import Catalog, Index
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.state.leaves import Leaf
@@ -58,32 +60,61 @@ class Pool:
 
 
 class Agreement:
-    """One rank's side of the planning, over the saves of a run."""
+    """One rank's side of the planning, over the saves of a run.
+
+    The training thread calls `plan`, and then the save's thread calls `settle`. Never both at once.
+    """
 
     def __init__(self) -> None:
         self._pool, self._planner = Pool(), Planner(())
         self._catalog: Catalog | None = None
         self._version = 0
+        # Gives this rank's whole outline, if the last plan was made before some rank had all of its own.
+        self._complete: Callable[[], Outline] | None = None
 
     def plan(
         self, exchange: Exchange, leaves: list[Leaf], note: Any, begin: Callable[[list[Any]], Reply], kind: Any
     ) -> tuple[Reply, Catalog]:
         """The plan, and what the leader's `begin` makes of all ranks' notes once the plan stands."""
 
-        def decide(notes: list[Any], parts: list[list[bytes]]) -> tuple[Reply, int, Catalog | None]:
+        def decide(notes: list[Any], parts: list[list[bytes]]) -> tuple[Reply, int, Catalog | None, bool]:
             self._planner.members = exchange.members
             catalog = self._planner.plan([Outline(*own) for own in parts])
             self._version += catalog is not self._catalog
             self._catalog = catalog
-            is_known = all(version == self._version for version, _ in notes)
-            return begin([note for _, note in notes]), self._version, None if is_known else catalog
+            is_known = all(version == self._version for version, _, _ in notes)
+            is_late = any(is_late for _, is_late, _ in notes)
+            return begin([note for _, _, note in notes]), self._version, None if is_known else catalog, is_late
 
-        parts = [(digest(part), part) for part in outline(leaves, exchange.members, exchange.rank)]
-        reply_kind = tuple[kind, int, Catalog | None]
-        reply, self._version, catalog = self._pool.ask(exchange, parts, (self._version, note), decide, reply_kind)
+        first, complete = outline.begin(leaves, exchange.members, exchange.rank)
+        message, reply_kind = (self._version, bool(complete), note), tuple[kind, int, Catalog | None, bool]
+        reply, self._version, catalog, is_late = self._pool.ask(exchange, _keyed(first), message, decide, reply_kind)
+        self._complete = (complete or (lambda: first)) if is_late else None
         self._catalog = catalog or self._catalog
         assert self._catalog is not None
         return reply, self._catalog
+
+    def settle(self, exchange: Exchange, index: Index) -> Index:
+        """Compare what has come from the devices since the plan. Raises if replicas differ.
+
+        Returns the index, in which tensors are no longer per rank if they are equal on all.
+        """
+        complete, self._complete = self._complete, None
+        if complete is None:
+            return index
+
+        def decide(_: list[Any], parts: list[list[bytes]]) -> set[str]:
+            return self._planner.settle([Outline(*own) for own in parts])
+
+        equal, replace = self._pool.ask(exchange, _keyed(complete()), None, decide, set[str]), msgspec.structs.replace
+        if catalog := index.catalog:
+            tensors = [replace(t, per_rank=False) if t.name in equal else t for t in catalog.tensors]
+            catalog = replace(catalog, tensors=tensors)
+        return replace(index, catalog=catalog, own=[tensor for tensor in index.own if tensor.name not in equal])
+
+
+def _keyed(parts: Outline) -> list[tuple[bytes, bytes]]:
+    return [(digest(part), part) for part in parts]
 
 
 def merge_values(exchange: Exchange, encoded: bytes) -> tuple[bytes | None, list[str]]:

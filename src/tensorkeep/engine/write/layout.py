@@ -11,6 +11,7 @@ from tensorkeep.format import boxes, codecs, dtypes, header, index, manifest
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, Grid, Tensor
 from tensorkeep.state.leaves import Leaf, Motion, Role
+from tensorkeep.state.weights import Watch
 
 # A new file is begun past either. The safetensors library refuses a header of more than 100 MB.
 _FILE_SIZE = 1 << 31
@@ -27,6 +28,8 @@ _WORTH_THE_RISK_UNFROZEN = 1 << 20
 # Tensors that are likely to change together or not at all: their motion, whether they have been seen to
 # change, and the path of what holds them.
 _Group = tuple[Motion, bool, str]
+# The dtype of bytes that are searched, and whether minus infinity is allowed in them.
+Search = tuple[torch.dtype, bool]
 
 
 class Part(msgspec.Struct, frozen=True, gc=False):
@@ -35,7 +38,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     name: str
     dtype: torch.dtype
     box: Box
-    is_parameter: bool
+    watch: Watch
     deferred: bool
     motion: Motion
     codec: str | None
@@ -43,6 +46,10 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     @property
     def size(self) -> int:
         return self.box.volume * self.dtype.itemsize
+
+    @property
+    def search(self) -> Search:
+        return self.dtype, self.watch is Watch.NAN_AND_PLUS_INFINITY
 
 
 class Extent(msgspec.Struct, frozen=True, gc=False):
@@ -53,8 +60,8 @@ class Extent(msgspec.Struct, frozen=True, gc=False):
     start: int
     stop: int
     chunk: int
-    # The dtype of a large parameter, whose chunks are searched for NaN one by one.
-    watched: torch.dtype | None
+    # For a large weight, whose chunks are searched for NaN and infinity one by one.
+    watched: Search | None
 
 
 @dataclass
@@ -66,8 +73,8 @@ class Block:
     stop: int
     deferred: bool
     extents: list[Extent] = field(default_factory=list)
-    # Stretches that hold small parameters, which are searched for NaN together.
-    watched: list[tuple[int, int, torch.dtype]] = field(default_factory=list)
+    # Stretches that hold small weights, which are searched together.
+    watched: list[tuple[int, int, Search]] = field(default_factory=list)
 
 
 def share(
@@ -93,7 +100,9 @@ def share(
         if (codec := codec_of.get(leaf.name)) and not codecs.applies(codec, leaf.shape, leaf.dtype):
             codec = None
         for box, tensor in shards:
-            parts.append(Part(leaf.name, leaf.dtype, box, leaf.is_parameter, leaf.deferred, leaf.motion, codec))
+            # A device checks frozen weights at the call, and their copy must be of that moment too.
+            deferred = leaf.deferred and (leaf.motion is not Motion.FROZEN or tensor.is_cpu)
+            parts.append(Part(leaf.name, leaf.dtype, box, leaf.watch, deferred, leaf.motion, codec))
             tensors.append(tensor)
     return parts, tensors, own
 
@@ -152,7 +161,7 @@ class Layout:
             )
         for (deferred, moves, _, packed), positions in sorted(groups.items()):
             # Wide elements first keeps every element aligned, so none is cut by a chunk's edge.
-            positions.sort(key=lambda at: (-parts[at].dtype.itemsize, not parts[at].is_parameter))
+            positions.sort(key=lambda at: (-parts[at].dtype.itemsize, -parts[at].watch))
             for members in self._files(positions):
                 if not moves:
                     self.steady.append(len(self.sizes))
@@ -183,7 +192,7 @@ class Layout:
             chunk = (
                 index.LARGEST_CHUNK if part.codec and codecs.CODECS[part.codec].long_chunks else index.chunk_size(size)
             )
-            watched = part.dtype if part.is_parameter and size >= index.SMALLEST_CHUNK else None
+            watched = part.search if part.watch and size >= index.SMALLEST_CHUNK else None
             extents.append(Extent(position, file, start, start + size, min(chunk, self._block), watched))
             start += size
         blocks = [Block(file, low, high, deferred) for low, high in index.chunks(0, start, self._block)]
@@ -191,9 +200,9 @@ class Layout:
             for low, high in index.chunks(extent.start, extent.stop, self._block):
                 block = blocks[low // self._block]
                 block.extents.append(extent)
-                if part.is_parameter and not extent.watched:
-                    joins = block.watched and block.watched[-1][1:] == (low, part.dtype)
-                    block.watched.append((block.watched.pop()[0] if joins else low, high, part.dtype))
+                if part.watch and not extent.watched:
+                    joins = block.watched and block.watched[-1][1:] == (low, part.search)
+                    block.watched.append((block.watched.pop()[0] if joins else low, high, part.search))
         self.headers.append(head)
         self.sizes.append(start)
         self.extents.append(extents)

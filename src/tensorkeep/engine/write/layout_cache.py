@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from tensorkeep.engine.write import lossy, reuse
+from tensorkeep.engine.write.frozen import FrozenBlocks
 from tensorkeep.engine.write.layout import Layout, Part
 from tensorkeep.engine.write.reuse import Previous, Reuse
 from tensorkeep.format.index import Catalog, Index
@@ -22,6 +23,7 @@ class LayoutCache:
         self._volatile = frozenset[str]() if shares else None
         self._codecs: tuple[Catalog | None, dict[str, str]] = None, {}
         self._previous: Previous | None = None
+        self.frozen = FrozenBlocks()
         # Those of the latest save.
         self.layout = Layout([], block, compress, self._volatile)
         self.reuse: Reuse | None = None

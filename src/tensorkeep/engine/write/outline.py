@@ -2,13 +2,14 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import torch
 import xxhash
 
+from tensorkeep import devices
 from tensorkeep.devices import memory
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import dtypes
@@ -17,7 +18,11 @@ from tensorkeep.state.leaves import Leaf, Role
 from tensorkeep.state.sharded import Split
 
 NO_SAMPLE = 0
+# Stands for contents that are still on their way from a device. No checksum is even.
+PENDING = 2
 _MOST_ROWS = 1 << 18
+# Every rank writes its own copy of contents that are pending. For more bytes than this, `save` waits for them.
+_MOST_PENDING = 1 << 23
 
 
 class LeafSpec(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -79,10 +84,17 @@ def _arrange(split: Split, members: tuple[int, ...], name: str) -> Mesh:
 
 
 def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outline:
+    first, complete = begin(leaves, members, rank)
+    return complete() if complete else first
+
+
+def begin(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> tuple[Outline, Callable[[], Outline] | None]:
+    """What is known without waiting for a device, and if that is not all, the call that waits for all of it."""
     specs, meshes = _describe(leaves, members)
     boxes: list[tuple[int, Box]] = []
     samples, contents = [NO_SAMPLE] * len(leaves), [NO_SAMPLE] * len(leaves)
     sampled: dict[int, torch.Tensor] = {}
+    compared: dict[int, torch.Tensor] = {}
     for at, leaf in enumerate(leaves):
         mesh = specs[at].mesh
         if leaf.role is Role.SHARDED and mesh is None:
@@ -93,19 +105,36 @@ def outline(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> Outl
         elif len(members) == 1 or not leaf.shards:
             continue
         elif leaf.role is Role.COMPARED:
-            contents[at] = memory.fingerprint(leaf.shards[0][1])
+            compared[at] = leaf.shards[0][1]
         # A mesh of some of the ranks may have a copy on others, which must hold the same.
         elif leaf.role is Role.REPLICATED or (
             mesh is not None and len(meshes[mesh].ranks) < len(members) and meshes[mesh].ranks[0] == rank
         ):
             sampled[at] = leaf.shards[0][1]
-    for at, number in zip(sampled, memory.sample(list(sampled.values())), strict=True):
-        samples[at] = number
+    pending = {at: t for at, t in compared.items() if not t.is_cpu and devices.of(t.device).has_streams}
+    if sum(tensor.nbytes for tensor in pending.values()) > _MOST_PENDING:
+        pending = {}
+    for at, tensor in compared.items():
+        contents[at] = PENDING if at in pending else memory.fingerprint(tensor)
     # Moments that differ make their parameters differ, so only those get the closer look.
-    for at, number in _rows({at: t for at, t in sampled.items() if leaves[at].is_parameter and _has_rows(t)}):
-        samples[at] = (samples[at] + 2 * number) % 2**64
+    rows = {at: _rows(t) for at, t in sampled.items() if leaves[at].is_parameter and _has_rows(t)}
+    pieces = [*map(memory.sample, sampled.values()), *_side_by_side(rows), *map(memory.flat, pending.values())]
+    is_late = any(device.has_streams for device in devices.holding(pieces))
+    arrived, order = devices.fetch(pieces), (list(sampled), list(rows), list(pending))
     encode, numbers = msgspec.msgpack.encode, struct.Struct(f"<{len(leaves)}Q")
-    return Outline(encode(specs), encode(meshes), encode(boxes), numbers.pack(*samples), numbers.pack(*contents))
+    first = Outline(encode(specs), encode(meshes), encode(boxes), numbers.pack(*samples), numbers.pack(*contents))
+
+    def complete() -> Outline:
+        checksums = map(xxhash.xxh3_64_intdigest, arrived())
+        for at in order[0]:
+            samples[at] = next(checksums) | 1
+        for at in order[1]:
+            samples[at] = (samples[at] + 2 * next(checksums)) % 2**64
+        for at in order[2]:
+            contents[at] = next(checksums) | 1
+        return first._replace(samples=numbers.pack(*samples), contents=numbers.pack(*contents))
+
+    return (first, complete) if is_late else (complete() if pieces else first, None)
 
 
 def _has_rows(tensor: torch.Tensor) -> bool:
@@ -113,19 +142,21 @@ def _has_rows(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 1 and tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def _rows(tensors: dict[int, torch.Tensor]) -> Iterator[tuple[int, int]]:
-    """A checksum of one element of each row, since a rank may change just a few rows, as of an embedding."""
-    columns: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
-    for at, tensor in tensors.items():
-        rows = min(len(tensor), _MOST_ROWS)
-        column = tensor.detach().as_strided((rows,), (tensor.stride(0) * (len(tensor) // rows),))
-        columns[tensor.device, tensor.dtype][at] = column
-    for (_, dtype), alike in columns.items():
-        data, start = torch.cat(list(alike.values())).cpu().view(torch.uint8).numpy(), 0
-        for at, column in alike.items():
-            stop = start + len(column) * dtype.itemsize
-            yield at, xxhash.xxh3_64_intdigest(data[start:stop].data)
-            start = stop
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    """One element of each row, since a rank may change just a few rows, as of an embedding."""
+    rows = min(len(tensor), _MOST_ROWS)
+    return tensor.detach().as_strided((rows,), (tensor.stride(0) * (len(tensor) // rows),))
+
+
+def _side_by_side(columns: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+    """Each without its gaps, by one kernel for all that are alike."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+    for at, column in columns.items():
+        groups[column.device, column.dtype][at] = column
+    found: dict[int, torch.Tensor] = {}
+    for alike in groups.values():
+        found.update(zip(alike, torch.cat(list(alike.values())).split(list(map(len, alike.values()))), strict=True))
+    return [found[at] for at in columns]
 
 
 def digest(part: bytes) -> bytes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from tensorkeep.engine.write.outline import NO_SAMPLE, LeafSpec, Outline
+from tensorkeep.engine.write.outline import NO_SAMPLE, PENDING, LeafSpec, Outline
 from tensorkeep.errors import RankError
 from tensorkeep.format import boxes, dtypes
 from tensorkeep.format.boxes import Box, Mesh
@@ -30,7 +30,10 @@ class _RankGroup:
 
 
 class Planner:
-    """Keeps the plan for as long as the structure of the state stays the same. Used by the training thread."""
+    """Keeps the plan for as long as the structure of the state stays the same.
+
+    The training thread calls `plan`, and then the save's thread may call `settle`. Never both at once.
+    """
 
     def __init__(self, members: Sequence[int]) -> None:
         self.members = members
@@ -50,6 +53,11 @@ class Planner:
             self._planned = differing, _Assignment(outlines, self._groups, differing).catalog()
         return self._planned[1]
 
+    def settle(self, outlines: Sequence[Outline]) -> set[str]:
+        """The tensors that the plan keeps per rank since their contents were pending, and that are equal after all."""
+        assert self._planned is not None
+        return self._planned[0] - self._compare(outlines)
+
     def _compare(self, outlines: Sequence[Outline]) -> set[str]:
         """The tensors that may differ between ranks and do. Raises for those that may not."""
         differing: set[str] = set()
@@ -64,7 +72,7 @@ class Planner:
                 unlike = (first.dtype, first.shape, first.role) != (spec.dtype, spec.shape, spec.role)
                 if unlike and not {first.role, spec.role} <= {Role.COMPARED, Role.PER_RANK}:
                     conflicts[spec.name] = self._pair(rank, group.ranks[0])
-                elif unlike or differs or content != other:
+                elif unlike or differs or content != other or content == PENDING:
                     differing.add(spec.name)
             distinct = {outlines[rank].samples: rank for rank in reversed(group.ranks)}
             for samples, rank in sorted(distinct.items(), key=lambda item: item[1])[:64]:

@@ -27,6 +27,7 @@ from tensorkeep.storage.store import Readable, writable
 # The leader's word on a save: its place, folder and draft, the checkpoint before it, and `codecs`.
 _Opening = tuple[str, str | None, Manifest, Earlier, dict[str, str]]
 _STREAMING_LIMIT = 12 * BLOCK
+_WORTH_A_MENTION = 0.001
 
 
 @dataclass(frozen=True)
@@ -104,12 +105,13 @@ class Saver:
         parts, tensors, own = layout.share(snapshot.leaves, catalog, exchange.rank, codecs)
         layouts.arrange(parts, earlier and (root.child(earlier[0]) if earlier[0] else root, earlier[1]), exchange.rank)
         names = layouts.layout.names(draft.attempt, exchange.rank)
-        transfer = Transfer(layouts.layout, tensors, self.arena, store, names, layouts.reuse)
+        transfer = Transfer(layouts.layout, tensors, self.arena, store, names, layouts.reuse, layouts.frozen)
         index = Index([], [], snapshot.values, own, snapshot.generators)
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []
-        return Staged(spelling, store, draft, index, layouts, transfer, fenced, self._shared, snapshot.version)
+        shared, settle = self._shared, self._agreement.settle
+        return Staged(spelling, store, draft, index, layouts, transfer, fenced, shared, snapshot.version, settle)
 
     def _finish(self, job: Job, staged: Staged, blocked: float) -> tuple[Readable, Manifest]:
         location, transfer = staged.store.location, staged.transfer
@@ -124,10 +126,12 @@ class Saver:
         # The checkpoint stands, so not even a filter that turns warnings into errors may fail the save.
         with suppress(Warning):
             job.end(None)
-            self.cost = blocked + transfer.waited + (transfer.threads.cpu_time + time.thread_time()) / cores()
+            stalled = transfer.waited + transfer.stalled
+            self.cost = blocked + stalled + (transfer.threads.cpu_time + time.thread_time()) / cores()
             log.logger.info(
-                "Saved %s: %s, blocked %.1f ms, durable after %.2f s",
-                *(location, log.size_text(committed.size), blocked * 1e3, durable),
+                "Saved %s: %s, blocked %.1f ms%s, durable after %.2f s",
+                *(location, log.size_text(committed.size), blocked * 1e3),
+                *(f", stalled {stalled * 1e3:.1f} ms" if stalled >= _WORTH_A_MENTION else "", durable),
             )
             if committed.nan:
                 log.warn(

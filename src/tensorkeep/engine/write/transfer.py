@@ -7,6 +7,7 @@ import torch
 
 from tensorkeep.devices.arena import Arena
 from tensorkeep.engine.write import sinks
+from tensorkeep.engine.write.frozen import FrozenBlocks
 from tensorkeep.engine.write.layout import Layout
 from tensorkeep.engine.write.reuse import Reuse
 from tensorkeep.engine.write.staging import Staging
@@ -46,13 +47,15 @@ class Transfer:
         store: Writable,
         names: list[str],
         reuse: Reuse | None,
+        frozen: FrozenBlocks | None = None,
     ) -> None:
         # How long optimizers have waited at the fence.
         self.waited = 0.0
         self.names = names
         self.threads = ThreadGroup(self._wake)
         self._layout, self._store, self._reuse = layout, store, reuse
-        self._staging = Staging(layout, tensors, arena, self.threads)
+        self._staging = Staging(layout, tensors, arena, self.threads, frozen or FrozenBlocks())
+        self._is_parallel = all(device.can_defer for device in self._staging.ordering.devices)
         self._sinks = [sinks.create(layout, file, store, name) for file, name in enumerate(names)]
         # By file that may turn out to be shared. Its blocks wait in the arena until that is known.
         self._decided = {file: threading.Event() for file in (layout.steady if reuse else ())}
@@ -65,10 +68,16 @@ class Transfer:
     def has_nan(self) -> bool:
         return any(found and found.has_nan for found in self._staging.inspections.values())
 
+    @property
+    def stalled(self) -> float:
+        """For how long training's stream has waited for copies, on the device."""
+        return self._staging.ordering.stalled
+
     def copy_eager(self) -> None:
         """On the training thread: copy what may change as soon as `save` returns."""
-        blocks, capacity = self._layout.blocks, self._staging.capacity
-        if any(block.file in self._decided for block in blocks[capacity:]):
+        blocks, staging, capacity = self._layout.blocks, self._staging, self._staging.capacity
+        is_past_limit = any(block.file in self._decided for block in blocks[capacity:])
+        if is_past_limit or (self._decided and staging.unchanged and len(blocks) > capacity):
             # They cannot all wait there, so the live tensors are looked at now, and again if they have changed.
             self._start_deciding(is_staged=False).join()
             self._blocks = [n for n in self._blocks if not isinstance(self._sinks[blocks[n].file], sinks.SharedSink)]
@@ -77,7 +86,7 @@ class Transfer:
         if len(eager) > capacity:
             self._start_writers()
         self._copy(eager, min(cores(), len(eager) // 2))
-        self._staging.hold_training()
+        staging.ordering.hold(then=staging.drop_eager)
         if self.threads.error:
             raise self.threads.error
 
@@ -86,6 +95,12 @@ class Transfer:
         try:
             self._start_writers()
             self._copy([number for number in self._blocks if self._layout.blocks[number].deferred], cores() // 4)
+            self._copied.set()
+            self._staging.drop_all()
+            for workers in self._workers:
+                workers.join()
+            if not self.threads.error:
+                self._staging.keep_frozen()
         except BaseException as error:
             self.threads.fail(error)
         self._copied.set()
@@ -106,12 +121,13 @@ class Transfer:
     def wait_until_copied(self) -> None:
         start = time.perf_counter()
         interrupts.wait(self._copied.wait)
-        self._staging.hold_training()
+        self._staging.ordering.check_last()
+        self._staging.ordering.hold()
         self.waited += time.perf_counter() - start
 
     def _copy(self, numbers: list[int], threads: int) -> None:
         """The calling thread is one of `threads`."""
-        helpers = min(threads, _COPY_THREADS) - 1
+        helpers = min(threads, _COPY_THREADS) - 1 if self._is_parallel else 0
         workers = self.threads.start("copy", helpers, self._staging.reserve(numbers), self._staging.fill)
         workers.help()
         workers.join()
@@ -131,6 +147,8 @@ class Transfer:
         def checksums(number: int) -> list[bytes]:
             if is_staged:
                 return staging.inspect(number, staging.wait_for(number))
+            if known := staging.unchanged.get(number):
+                return known.inspection.checksums
             for _ in staging.reserve([number]):
                 staging.fill(number)
             found = staging.inspect(number, staging.wait_for(number))
@@ -142,7 +160,11 @@ class Transfer:
                 self._sinks[file] = shared
             self._decided[file].set()
 
-        return self.threads.start("reuse", min(_IO_THREADS, len(self._decided)), self._decided, decide)
+        threads = min(_IO_THREADS, len(self._decided)) if is_staged or self._is_parallel else 0
+        workers = self.threads.start("reuse", threads, self._decided, decide)
+        if not threads:
+            workers.help()
+        return workers
 
     def _write(self, number: int) -> None:
         block = self._layout.blocks[number]
@@ -151,7 +173,7 @@ class Transfer:
         data, sink = self._staging.wait_for(number), self._sinks[block.file]
         self._staging.inspect(number, data)
         is_last = sink.write(block, data)
-        self._staging.release(number)
+        self._staging.release(number, is_intact=not isinstance(sink, sinks.PackedSink))
         if is_last:
             sink.finish()
 

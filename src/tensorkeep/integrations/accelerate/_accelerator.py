@@ -23,6 +23,7 @@ from tensorkeep.integrations.accelerate._project import Project, is_accelerates,
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.label import label
 from tensorkeep.runtime import log
+from tensorkeep.session import warming
 from tensorkeep.session.destinations import Folder, RootForOneSave
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
@@ -60,6 +61,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._session = Session(SaveOptions(rng=True))
         # For a script that saves on the main process alone.
         self._solo_session = Session(SaveOptions(rng=True), partial(Ranks, "self"))
+        warming.after_first_step(SaveOptions(), on_all_ranks=True)
         self._backwards = BackwardCount()
         super().__init__(*args, **kwargs)
 

@@ -19,6 +19,7 @@ from tensorkeep.integrations.lightning._contents import Kinds
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
 from tensorkeep.runtime.futures import Pending
+from tensorkeep.session import warming
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
@@ -48,6 +49,7 @@ class CheckpointIO(plugins.CheckpointIO):
     def __init__(self, *, blocking: bool = False, storage_options: StorageOptions = None) -> None:
         self._blocking, self._storage_options = blocking, storage_options
         self._session = Session(SaveOptions(), partial(Ranks, "self"), snapshots=_MOST_SNAPSHOTS)
+        warming.after_first_step(SaveOptions().streaming() if blocking else SaveOptions(), on_all_ranks=False)
         # The `pytorch_lightning` package has a twin of the base class.
         if twin := sys.modules.get("lightning_fabric.plugins"):
             twin.CheckpointIO.register(type(self))

@@ -1,0 +1,3 @@
+from tests.simgpu import install
+
+install.install()
