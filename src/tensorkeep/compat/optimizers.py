@@ -25,8 +25,9 @@ PARTITIONED = (
     "fairscale.optim.oss.OSS",
 )
 
+LAST_RATES = "_last_lr"
 # The lists in a scheduler's state that have an item for each group.
-PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
+PER_GROUP = ("base_lrs", LAST_RATES, "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 # The list in the state of a scheduler that is made of others.
 INNER_SCHEDULERS = "_schedulers"
 # The private settings in a scheduler's state.

@@ -35,7 +35,7 @@ def stepper(optimizer: Any) -> Optimizer:
 def can_defer(optimizer: Optimizer) -> bool:
     """Only torch's own are known to leave their state alone between steps."""
     inner = stepper(optimizer)
-    return type(inner).__module__.startswith("torch.optim.") and not any(
+    return wrappers.is_torchs(inner) and not any(
         group.get("differentiable") or _may_be_replayed(group) for group in inner.param_groups
     )
 

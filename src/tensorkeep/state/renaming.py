@@ -1,6 +1,6 @@
 """`rename`: a stored tree with its values at other paths."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,12 +35,14 @@ class Renaming:
         if not (rename is None or is_prefixes or callable(rename)):
             raise TypeError(f'rename is a dict such as {{"model/old.": "model/new."}} or a function, not {rename!r}')
         self._rename = rename
+        self._lengths = sorted(set(map(len, rename)), reverse=True) if isinstance(rename, Mapping) else []
         # The stored path of each leaf that has another now.
         self.origins: dict[str, str] = {}
 
     def path(self, path: str) -> str:
         if isinstance(self._rename, Mapping):
-            old = max((old for old in self._rename if _is_prefix(old, path)), key=len, default=None)
+            starts = (path[:length] for length in self._lengths)
+            old = next((old for old in starts if old in self._rename and _is_prefix(old, path)), None)
             return path if old is None else self._rename[old] + path[len(old) :]
         new = self._rename(path) if self._rename else path
         if not isinstance(new, str):
@@ -51,37 +53,42 @@ class Renaming:
         """The tree with every leaf at its new path, and optimizer state under its parameter's new name."""
         if not self._rename:
             return stored
-        names = {
-            paths.dotted(keys): paths.dotted(paths.split(self.path(paths.join(keys))))
-            for keys, leaf in tree.leaves(stored)
-            if isinstance(leaf, Stored)
-        }
         moves: list[_Move] = []
-        kept = self._take(stored, (), names, moves)
+        kept = self._take(stored, (), "", self._names(stored) if has_optimizer(stored) else {}, moves)
         result: Tree = {} if kept is HOLE else kept
         for move in moves:
             result = _put(result, move, 0)
         return result
 
-    def _take(self, node: Any, keys: Keys, names: Mapping[Any, str], moves: list[_Move]) -> Any:
-        """What stays of `node`. The rest is added to `moves`."""
+    def _names(self, stored: Tree) -> dict[str, str]:
+        """By any name that an optimizer may have for a tensor: the one that it is to have."""
+        tensors = [keys for keys, leaf in tree.leaves(stored) if tree.handles(leaf)]
+        places = {keys: self._keys(keys, paths.join(keys), {}) for keys in tensors}
+        new = paths.names(places.values())
+        # What is stored under a name that two had cannot be given to one of them.
+        counts = Counter(map(paths.dotted, tensors))
+        return {old: new[to] for keys, to in places.items() for old in paths.spellings(keys) if counts[old] < 2}
+
+    def _take(self, node: Any, keys: Keys, below: str, names: Mapping[Any, str], moves: list[_Move]) -> Any:
+        """What stays of `node`, whose path and a slash are `below`. The rest is added to `moves`."""
         if keys and tree.is_optimizer(node):
             # It moves as a whole. Its paths hold the parameters' names, which must not be renamed twice.
-            node, to = rename_parameters(node, names), self._keys((*keys, "param_groups"))[:-1]
+            node = rename_parameters(node, names)
+            to = self._keys((*keys, "param_groups"), f"{below}param_groups", self.origins)[:-1]
         elif not keys or _is_branch(node):
-            return self._take_items(node, keys, names, moves)
+            return self._take_items(node, keys, below, names, moves)
         else:
-            to = self._keys(keys)
+            to = self._keys(keys, below[:-1], self.origins)
         if to == keys:
             return node
         moves.append(_Move(to, node, {}))
         return HOLE
 
-    def _take_items(self, node: Any, keys: Keys, names: Mapping[Any, str], moves: list[_Move]) -> Any:
+    def _take_items(self, node: Any, keys: Keys, below: str, names: Mapping[Any, str], moves: list[_Move]) -> Any:
         before, rest, whole = len(moves), [], []
         for key, item in tree.children(node) or ():
             first = len(moves)
-            rest.append((key, self._take(item, (*keys, key), names, moves)))
+            rest.append((key, self._take(item, (*keys, key), f"{below}{paths.escape(key)}/", names, moves)))
             if rest[-1][1] is HOLE and len(moves) == first + 1 and (move := moves[first]).to:
                 move.versions.update(_versions(node, str(key), str(move.to[-1])))
                 if str(move.to[-1]) == str(key):
@@ -93,11 +100,10 @@ class Renaming:
             return HOLE
         return tree.like(node, [(key, item) for key, item in rest if item is not HOLE or not isinstance(node, dict)])
 
-    def _keys(self, keys: Keys) -> Keys:
-        path = paths.join(keys)
+    def _keys(self, keys: Keys, path: str, origins: dict[str, str]) -> Keys:
         if (new := self.path(path)) == path:
             return keys
-        self.origins[new] = path
+        origins[new] = path
         # A path has only text, so keys that stay get their types back.
         typed = {str(key): key for key in keys}
         return tuple(typed.get(part, part) for part in paths.split(new))
@@ -113,6 +119,10 @@ def _is_prefix(prefix: str, path: str) -> bool:
     """`model/fc1` is a prefix of `model/fc1.weight`, and not of `model/fc10.weight`."""
     rest = path.removeprefix(prefix)
     return path.startswith(prefix) and not (prefix[-1:].isalnum() and rest[:1] not in ("", ".", "/"))
+
+
+def has_optimizer(node: Any) -> bool:
+    return tree.is_optimizer(node) or any(has_optimizer(item) for _, item in tree.children(node) or ())
 
 
 def parameters(optimizer: Tree) -> list[Any]:

@@ -1,26 +1,28 @@
 """`only`, `skip` and `rename`: the part of a stored tree that is wanted, under the wanted names."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.format import paths, tree
-from tensorkeep.format.paths import Keys, Pattern
+from tensorkeep.format.paths import Pattern, PatternSet
 from tensorkeep.format.tree import Tree
 from tensorkeep.state.renaming import HOLE as HOLE
 from tensorkeep.state.renaming import Rename as Rename
-from tensorkeep.state.renaming import Renaming
+from tensorkeep.state.renaming import Renaming, has_optimizer
 
 Patterns = str | Iterable[str] | None
 
 
-def _compile(patterns: Patterns) -> list[Pattern]:
-    if patterns is None:
-        return []
-    return [
-        Pattern(text)
-        for text in (patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns])
-    ]
+# Each hint takes a look at all paths.
+_MOST_HINTS = 8
+
+
+def _compile(patterns: Patterns) -> PatternSet:
+    is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    return PatternSet(
+        map(Pattern, cast(Iterable[str], patterns if is_many else [] if patterns is None else [patterns]))
+    )
 
 
 class Selection:
@@ -33,15 +35,20 @@ class Selection:
         self.only, self._skip, self.renaming = _compile(only), _compile(skip), Renaming(rename)
         if only is not None and not self.only:
             raise MismatchError("only is empty, so nothing would be read. Pass None for everything.")
-        self._unused = dict.fromkeys(self.only, "only") | dict.fromkeys(self._skip, "skip")
+        self._unused = dict.fromkeys(self.only.patterns, "only") | dict.fromkeys(self._skip.patterns, "skip")
         self._seen: set[str] = set()
         self.is_everything = not self.only and not self._skip
         # The skipped tensors, by the names that optimizers know them by.
         self.skipped_parameters: set[str] = set()
+        # The stored leaves that were left out, by path.
+        self.dropped: dict[str, Any] = {}
 
     def unused(self) -> list[str]:
         """A line for each pattern that has matched no path so far."""
-        return [f"{option}={p.text!r} matches nothing{self._hint(p.text)}" for p, option in self._unused.items()]
+        return [
+            f"{option}={pattern.text!r} matches nothing{self._hint(pattern.text) if at < _MOST_HINTS else ''}"
+            for at, (pattern, option) in enumerate(self._unused.items())
+        ]
 
     def _hint(self, text: str) -> str:
         """People leave out the entry before a module's name, or the star after it."""
@@ -54,9 +61,9 @@ class Selection:
         if unused := self.unused():
             raise MismatchError(f"In {where}, {' and '.join(unused)}.{advice}")
 
-    def _matches(self, patterns: list[Pattern], path: str) -> bool:
+    def _matches(self, patterns: PatternSet, path: str) -> bool:
         self._seen.add(path)
-        found = [pattern for pattern in patterns if pattern.covers(path)]
+        found = patterns.covering(path)
         for pattern in found:
             self._unused.pop(pattern, None)
         return bool(found)
@@ -75,28 +82,30 @@ class Selection:
         if self.is_everything:
             return stored, []
         left_out: list[str] = []
-        self.skipped_parameters |= {
-            paths.dotted(keys)
-            for keys, leaf in tree.leaves(stored)
-            if self._skip and tree.handles(leaf) and self.skips(paths.join(keys))
-        }
-        chosen = self._choose(stored, (), left_out)
+        if self._skip and has_optimizer(stored):
+            tensors = [keys for keys, leaf in tree.leaves(stored) if tree.handles(leaf)]
+            skipped = {keys for keys in tensors if self.skips(paths.join(keys))}
+            kept = {paths.dotted(keys) for keys in tensors if keys not in skipped}
+            self.skipped_parameters |= {name for keys in skipped for name in paths.spellings(keys)} - kept
+        chosen = self._choose(stored, "", left_out)
         return {} if chosen is HOLE else chosen, left_out
 
-    def _choose(self, node: Any, keys: Keys, left_out: list[str]) -> Any:
-        items = tree.children(node)
+    def _choose(self, node: Any, below: str, left_out: list[str]) -> Any:
+        """`below` is the path of `node` and a slash, or empty at the top."""
+        items, path = tree.children(node), below[:-1]
         if items is None or not node:
-            if not self.excludes(paths.join(keys)):
+            if not self.excludes(path):
                 return node
-            left_out.append(paths.join(keys))
+            left_out.append(path)
+            self.dropped[path] = node
             return HOLE
         if (skipped := self.skipped_parameters) and tree.is_optimizer(node):
-            left_out += [paths.join((*keys, "state", name)) for name in node["state"] if name in skipped]
+            left_out += [f"{below}state/{paths.escape(name)}" for name in node["state"] if name in skipped]
             kept = {name: moments for name, moments in node["state"].items() if name not in skipped}
             items = (node | {"state": kept}).items()
         before = len(left_out)
-        chosen = [(key, self._choose(item, (*keys, key), left_out)) for key, item in items]
-        if all(item is HOLE for _, item in chosen) and self.excludes(paths.join(keys)):
-            left_out[before:] = [paths.join(keys)]
+        chosen = [(key, self._choose(item, f"{below}{paths.escape(key)}/", left_out)) for key, item in items]
+        if all(item is HOLE for _, item in chosen) and self.excludes(path):
+            left_out[before:] = [path]
             return HOLE
         return tree.like(node, [(k, i) for k, i in chosen if i is not HOLE or not isinstance(node, dict)])

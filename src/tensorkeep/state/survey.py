@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep import devices
 from tensorkeep.compat.sharding import Window
@@ -15,6 +16,7 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import paths
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.values import NESTING_LIMIT
+from tensorkeep.state import wrappers
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.module import ModuleKind
 from tensorkeep.state.modules import ModuleView
@@ -23,7 +25,7 @@ from tensorkeep.state.modules import ModuleView
 class NamedParameter(NamedTuple):
     """A parameter as a stored optimizer knows it. A flat parameter consists of several."""
 
-    # The parameter's dotted name, or its position if it belongs to no module of the state.
+    # The parameter's name in `paths.names`, or its position if it belongs to no module of the state.
     name: Hashable
     keys: Keys | None = None
     owner: nn.Module | None = None
@@ -112,8 +114,34 @@ class Survey:
                 found.setdefault(id(parameter), []).append(
                     NamedParameter(f"{prefix}.{name}", (*keys, name), owner, window)
                 )
-            by_id = found | by_id
-        return by_id
+            by_id |= {key: parts for key, parts in found.items() if key not in by_id}
+        every = [named for parts in by_id.values() for named in parts]
+        if len({named.name for named in every}) == len(every):
+            return by_id
+        names = paths.names(named.keys or () for named in every)
+        return {key: [named._replace(name=names[named.keys or ()]) for named in parts] for key, parts in by_id.items()}
+
+    @cached_property
+    def optimizers(self) -> set[Optimizer]:
+        return {entry for _, entry in self.entries if isinstance(entry, Optimizer)}
+
+    @cached_property
+    def schedulers(self) -> dict[int, LRScheduler]:
+        """By the id of their optimizer."""
+        found = [entry for _, entry in self.entries if isinstance(wrappers.bare(entry), LRScheduler)]
+        return {id(wrappers.bare(getattr(s, "optimizer", None))): s for s in map(wrappers.bare, found)}
+
+    @cached_property
+    def unclaimed(self) -> dict[Hashable, tuple[torch.Tensor, NamedParameter]]:
+        """By name, the whole parameters that no optimizer of the state has."""
+        claimed = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        return {
+            named.name: (declared.parameter, named)
+            for _, view in self.modules()
+            for declared in view.declared()
+            if id(declared.parameter) not in claimed and not declared.window
+            for named in self._named[id(declared.parameter)]
+        }
 
     def groups(self, optimizer: Optimizer) -> list[list[tuple[torch.Tensor, list[NamedParameter]]]]:
         """For each parameter group, its tensors, each with the parameters that it consists of."""
@@ -128,8 +156,9 @@ class Survey:
     def frozen(self) -> set[Hashable]:
         """The names of the parameters that take no gradient."""
         return {
-            f"{paths.dotted(keys)}.{declared.name}"
+            name
             for keys, view in self.modules()
             for declared in view.declared()
             if not declared.parameter.requires_grad
+            for name in paths.spellings((*keys, declared.name))
         }

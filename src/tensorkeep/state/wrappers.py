@@ -12,6 +12,8 @@ from tensorkeep.compat import modules, optimizers
 # Nobody gives a child one of these names. A child called `module` is common enough.
 _TELLING_NAMES = frozenset(name for name in modules.WRAPPERS.values() if name.startswith("_"))
 PARALLEL = "module."
+# The keys of a parameter group that are no settings.
+MEMBERS = ("params", "param_names")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,11 @@ def bare(value: object) -> Any:
     kind: type = type(value)
     names = _lineage(kind).intersection(optimizers.STAND_INS)
     return bare(getattr(value, optimizers.STAND_INS[min(names)])) if names else value
+
+
+def is_torchs(value: object) -> bool:
+    """Whether an optimizer or scheduler is of one of torch's own classes, whose habits are known."""
+    return type(bare(value)).__module__.startswith("torch.optim.")
 
 
 def is_partitioned(optimizer: object) -> bool:

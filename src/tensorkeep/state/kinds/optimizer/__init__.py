@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,11 +13,13 @@ from tensorkeep.compat import optimizers
 from tensorkeep.compat.sharding import Window
 from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
-from tensorkeep.format.tree import Stored, Tree
-from tensorkeep.state import containers, fence, sharded, wrappers
+from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
+from tensorkeep.state import containers, fence, given, sharded, wrappers
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.optimizer.groups import restore_groups
+from tensorkeep.state.kinds.optimizer.members import Group, added_groups, stored_names, tell_apart, was_skipped
 from tensorkeep.state.kinds.optimizer.moments import Moments
 from tensorkeep.state.kinds.stateful import StatefulKind
 from tensorkeep.state.kinds.tensor import sizes
@@ -27,7 +29,6 @@ from tensorkeep.state.selection import HOLE
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
     from tensorkeep.state.matching import Matching
-    from tensorkeep.state.survey import NamedParameter
 
 
 _MOMENT = Use(Role.REPLICATED, Motion.TRAINED, is_parameter=False)
@@ -38,6 +39,7 @@ class OptimizerKind(StatefulKind):
         return isinstance(value, Optimizer)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
+        capture.given[paths.join(keys)] = given.of_optimizer(value)
         return _capture(value, keys, capture)
 
     def restore_first(self, entry: Any, keys: Keys, matching: Matching) -> None:
@@ -115,18 +117,23 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
         return lambda: optimizer
     groups = matching.survey.groups(optimizer)
     stored_groups = [group if isinstance(group, dict) else {} for group in stored.get("param_groups", ())]
-    stored_state = stored.get("state", {})
-    names = _stored_names(groups, stored_groups, keys, matching)
+    stored_groups, stored_state = tell_apart(groups, stored_groups, stored.get("state", {}), keys, matching)
+    added = added_groups(optimizer, groups, stored_groups, stored_state, keys, matching)
+    groups += added
+    names = stored_names(groups, stored_groups, keys, matching)
     if names is None:
         return lambda: optimizer
     by_position = any((type(mine) is str) != (type(theirs) is str) for mine, theirs in names.items())
     known = dict.fromkeys(name for group in stored_groups for name in group.get("params", ()))
     inner = fence.stepper(optimizer)
     held = {id(p) for group in matching.survey.masters.get(optimizer) or _members(inner) for p in group}
+    held |= {id(p) for group in added for p, _ in group}
+    members = [{names[named.name] for _, parts in group for named in parts} for group in groups]
+    planned = restore_groups(optimizer, members, stored_groups, keys, matching)
 
     selection = matching.selection
     states: dict[torch.Tensor, dict[Any, Finish]] = {}
-    for settings, group in zip(optimizer.param_groups, groups, strict=True):
+    for (settings, _), group in zip(planned, groups, strict=True):
         for parameter, parts in group:
             live, taken = inner.state.get(parameter, {}), []
             for named in parts:
@@ -134,7 +141,8 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
                 if named.keys and not selection.is_everything and selection.skips(paths.join(named.keys)):
                     matching.report.skipped.append(paths.join(place))
                 elif name in stored_state or (name in known and not matching.is_excluded(place)):
-                    taken.append((named, stored_state.get(name, {}), place))
+                    as_stored = named if by_position or name == named.name else named._replace(name=name)
+                    taken.append((as_stored, stored_state.get(name, {}), place))
                 elif matching.is_excluded(place) or (known and named.name not in matching.survey.frozen):
                     matching.absent(place)
                 else:
@@ -147,11 +155,9 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
         # Whether an optimizer lists the frozen parameters makes no difference.
         if name in wanted or (name not in stored_state and name in matching.survey.frozen):
             continue
-        if not _was_skipped(name, (*keys, "state", name), matching):
+        if not was_skipped(name, keys, matching):
             matching.report.unexpected.append(paths.join((*keys, "state", name)))
-    members = [{names[named.name] for _, parts in group for named in parts} for group in groups]
-    taken_settings = restore_groups(optimizer, members, stored_groups, keys, matching)
-    matching.report.matched += any(taken_settings) or bool(states)
+    matching.report.matched += any(group.taken for group in planned) or bool(states)
     # Some optimizers keep values beside those of their parameters.
     beside = {k: v for k, v in stored_state.items() if known and k not in known and k not in wanted}
     rest = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
@@ -170,7 +176,9 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
             if not moments:
                 del state[parameter]
         beside, rest = extras()
-        settings = [{key: done() for key, done in taken.items()} for taken in taken_settings]
+        settings = [{key: done() for key, done in group.taken.items()} for group in planned]
+        for group, new in zip(added, settings[len(settings) - len(added) :], strict=True):
+            _add_group(inner, group, new)
         _install(optimizer, state | beside, settings, rest)
         return optimizer
 
@@ -181,30 +189,12 @@ def _members(optimizer: Optimizer) -> list[list[torch.Tensor]]:
     return [group["params"] for group in optimizer.param_groups]
 
 
-def _was_skipped(name: Hashable, keys: Keys, matching: Matching) -> bool:
-    return matching.is_excluded(keys) or name in matching.selection.skipped_parameters
-
-
-def _stored_names(
-    groups: list[list[tuple[torch.Tensor, list[NamedParameter]]]], stored: list[Tree], keys: Keys, matching: Matching
-) -> dict[Hashable, Hashable] | None:
-    """The stored name of each parameter: its own, or by position where only one side has names."""
-    live = [[named.name for _, parts in group for named in parts] for group in groups]
-    theirs = [group.get("params", []) for group in stored]
-    mine, others = [name for names in live for name in names], [name for names in theirs for name in names]
-    if not others or (any(type(n) is str for n in mine) and any(type(n) is str for n in others)):
-        # A tied parameter goes by its first name, which may be another one now.
-        unknown = set(mine) - set(others)
-        tensors = matching.parameters if unknown else {}
-        twins: dict[Stored | None, Hashable] = {tensors[name]: name for name in others if name in tensors}
-        return {name: twins.get(tensors.get(name), name) if name in unknown else name for name in mine}
-    if list(map(len, live)) != list(map(len, theirs)):
-        matching.report.problems[paths.join(keys)] = (
-            f"stored groups of {list(map(len, theirs))} parameters, wanted {list(map(len, live))}, "
-            "and they have only positions to be matched by"
-        )
-        return None
-    return dict(zip(mine, others, strict=True))
+def _add_group(optimizer: Optimizer, members: Group, settings: Tree) -> None:
+    group = settings | {"params": [parameter for parameter, _ in members]}
+    if "param_names" in optimizer.param_groups[0]:
+        group["param_names"] = [str(named.keys[-1]) for _, parts in members for named in parts if named.keys]
+    optimizer.add_param_group(group)
+    log.logger.info("Added a parameter group that the optimizer had at the save: %s", members[0][1][0].name)
 
 
 def _install(optimizer: Optimizer, state: Tree, settings: list[Tree], rest: Tree) -> None:
