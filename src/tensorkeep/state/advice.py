@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -72,12 +72,23 @@ def skips(inventory: Inventory, problems: Collection[str]) -> list[str]:
     leaves = inventory.stored.keys() | inventory.live.keys()
     bad = set(below(leaves, problems))
     good = {head for path in leaves - bad for head in _heads(path)}
-    parameters = {paths.dotted(paths.split(path)) for path in bad}
-    by_head = defaultdict(list)
+    parameters = {name for path in bad for name in paths.spellings(tuple(paths.split(path)))}
+    by_head, by_optimizer = defaultdict(list), defaultdict(list)
     for path in problems:
-        # Optimizer state is skipped along with its parameter.
-        if paths.split(path)[-2:-1] != ["state"] or paths.split(path)[-1] not in parameters:
+        *entry, name = paths.split(path)
+        if entry[-1:] != ["state"] or paths.join([*entry[:-1], "param_groups"]) not in leaves:
             by_head[next((head for head in _heads(path) if head and head not in good), path)].append(path)
+        # Optimizer state is skipped along with its parameter.
+        elif name not in parameters:
+            by_optimizer[paths.join([*entry, ""])].append(paths.escape(name))
+    # The inventory does not say what an optimizer holds, so any tensor may have state that must stay.
+    every = {paths.escape(paths.dotted(paths.split(path))) for path in leaves} if by_optimizer else set()
+    sizes = Counter(head for name in every for head in _heads(name))
+    for above, names in by_optimizer.items():
+        counts = Counter(head for name in names if name in every for head in _heads(name))
+        for name in names:
+            heads = (head for head in _heads(name) if head and name in every and counts[head] == sizes[head])
+            by_head[above + next(heads, name)].append(above + name)
     return [head + "*" if len(covered) > 1 else covered[0] for head, covered in by_head.items()]
 
 

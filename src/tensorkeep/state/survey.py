@@ -21,6 +21,8 @@ from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.module import ModuleKind
 from tensorkeep.state.modules import ModuleView
 
+_Found = list[tuple[Keys, Any]]
+
 
 class NamedParameter(NamedTuple):
     """A parameter as a stored optimizer knows it. A flat parameter consists of several."""
@@ -39,20 +41,25 @@ def check_state(state: object) -> None:
         )
 
 
-def entries(state: Mapping[Any, Any]) -> list[tuple[Keys, Any]]:
-    """The objects in the state and its containers, each with its place."""
-    found: list[tuple[Keys, Any]] = []
+def entries(state: Mapping[Any, Any], state_dicts: _Found | None = None) -> _Found:
+    """The objects in the state and its containers, each with its place.
+
+    Dicts that look like the `state_dict()` of an optimizer or a scheduler are added to `state_dicts`.
+    """
+    found: _Found = []
     for key, value in state.items():
-        _find(found, value, (key,))
+        _find(found, [] if state_dicts is None else state_dicts, value, (key,))
     return found
 
 
-def _find(found: list[tuple[Keys, Any]], value: Any, keys: Keys) -> None:
+def _find(found: _Found, state_dicts: _Found, value: Any, keys: Keys) -> None:
     if len(keys) > NESTING_LIMIT + 1:
         raise UnsupportedError(
             f"{paths.join(keys[:5])}/... is nested more than {NESTING_LIMIT} deep, or contains itself."
         )
-    if kind_of(value).find(value, keys, partial(_find, found)):
+    if type(value) is dict and ("param_groups" in value or "last_epoch" in value):
+        state_dicts.append((keys, value))
+    if kind_of(value).find(value, keys, partial(_find, found, state_dicts)):
         found.append((keys, value))
 
 
@@ -77,7 +84,8 @@ class Survey:
     def __init__(self, state: Mapping[Any, Any]) -> None:
         check_state(state)
         self.names = set(state)
-        self.entries = entries(state)
+        self.state_dicts: _Found = []
+        self.entries = entries(state, self.state_dicts)
         # Entries that the state does not name, but that come with one that it does.
         self.implied: dict[str, Any] = {}
         # By their names in another tool's checkpoint: the names of implied entries.
@@ -142,6 +150,10 @@ class Survey:
             if id(declared.parameter) not in claimed and not declared.window
             for named in self._named[id(declared.parameter)]
         }
+
+    def has(self, parameter: torch.Tensor) -> bool:
+        """Whether it belongs to a module of the state."""
+        return id(parameter) in self._named
 
     def groups(self, optimizer: Optimizer) -> list[list[tuple[torch.Tensor, list[NamedParameter]]]]:
         """For each parameter group, its tensors, each with the parameters that it consists of."""
