@@ -27,7 +27,7 @@ from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
 from tensorkeep.session.takeover import Tenant
 from tensorkeep.session.tracker import Tracker
-from tensorkeep.state import survey
+from tensorkeep.state import given, survey
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.selection import Patterns, Rename
@@ -122,6 +122,7 @@ class Checkpointer:
         self._is_warm = self._has_warned = False
         self._steps = StepWatcher(partial(Checkpointer._warm, weakref.proxy(self)))
         self._steps.watch(survey.optimizers(state))
+        given.remember(entry for _, entry in survey.entries(state))
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:
             weakref.finalize(self, self._pacer.signals.close).atexit = False
@@ -141,6 +142,7 @@ class Checkpointer:
         if taken := [name for name, entry in entries.items() if self._state.get(name, entry) is not entry]:
             raise ValueError(f"The state has {log.some(taken)} already. To replace an entry, assign to the dict.")
         self._state.update(entries)
+        given.remember(entry for _, entry in survey.entries(entries))
         self._steps.watch(survey.optimizers(self._state))
 
     @interrupts.held()

@@ -12,7 +12,7 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import fence
+from tensorkeep.state import fence, stale
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.leaves import Leaf, Leaves
 from tensorkeep.state.survey import Survey
@@ -37,6 +37,7 @@ class Snapshot:
 
 def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
     survey = Survey(state)
+    stale.warn(survey)
     # A save from a closure or a hook has passed the fence already.
     walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap)
     encoded = values.encode({**state, **survey.implied} if survey.implied else state, walk.visit)

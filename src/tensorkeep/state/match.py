@@ -15,6 +15,7 @@ from tensorkeep.state.kinds.container import restore_by_key
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.per_rank import unmix
 from tensorkeep.state.matching import DIFFERED, Matching
+from tensorkeep.state.scales import note_unscaled
 from tensorkeep.state.selection import Selection
 from tensorkeep.state.survey import Survey
 
@@ -32,6 +33,9 @@ class Trees(Protocol):
 
     def tree(self, rank: int | None = None) -> Tree:
         """All ranks' values as one tree, or one rank's own. The caller may keep it, and must not change it."""
+
+    def given(self, rank: int) -> Tree:
+        """What the script had given its optimizers and schedulers, as far as that was stored."""
 
     def check(self, stored: Stored) -> None:
         """Make sure that the files really have that many bytes, before memory is allocated for them."""
@@ -68,6 +72,7 @@ class Match:
             unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
         allocator = Allocator(trees.check)
         matching = self._matching = Matching(survey, selection, stored, own, allocator, device, resized, strict)
+        matching.given = trees.given(rank if trees.ranks == ranks else 0)
         self.report, self.ties = matching.report, matching.ties
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
@@ -75,6 +80,7 @@ class Match:
         self.report.skipped = list(dict.fromkeys(self.report.skipped))
         self._note_differences(trees.per_rank if resized else ())
         self._note_codecs()
+        note_unscaled(matching)
 
     def _note_differences(self, per_rank: Sequence[str]) -> None:
         passed = (*self.report.skipped, *self.report.unexpected, *self._matching.self_checked)

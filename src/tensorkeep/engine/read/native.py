@@ -92,6 +92,10 @@ class NativeSource:
         generators.check(states, self.location)
         return states
 
+    def given(self, rank: int) -> Tree:
+        data = self._index(rank).given
+        return {} if data is None else self._decode(data, rank, dict[str, Any]().__getitem__)
+
     def _decode(self, data: bytes, rank: int, handle: Callable[[str], Any]) -> Tree:
         where = self._where(manifest.index_name(self._manifest.attempt, rank))
         if not isinstance(decoded := values.decode(data, handle, where), dict):
@@ -205,6 +209,7 @@ class NativeSource:
                         )
                 self.tree(rank)
                 self.generators(rank)
+                self.given(rank)
         with noting():
             for _, leaf in () if problems else tree.leaves(self.tree()):
                 for stored in tree.handles(leaf):

@@ -106,7 +106,7 @@ class Saver:
         layouts.arrange(parts, earlier and (root.child(earlier[0]) if earlier[0] else root, earlier[1]), exchange.rank)
         names = layouts.layout.names(draft.attempt, exchange.rank)
         transfer = Transfer(layouts.layout, tensors, self.arena, store, names, layouts.reuse, layouts.frozen)
-        index = Index([], [], snapshot.values, own, snapshot.generators)
+        index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given)
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []
