@@ -162,14 +162,31 @@ def test_moments_follow_a_parameter_that_a_load_hook_renames(root):
     assert_same(weights(step(new, 2)["model"].b), weights(step(old, 2)["model"].b))
 
 
-@pytest.mark.filterwarnings("ignore:Settings from")
-@pytest.mark.parametrize(("stored", "live"), [(True, None), (None, True)])
-def test_a_fused_optimizer_and_a_plain_one_load_as_with_load_state_dict(root, stored, live):
-    def make(fused):
-        return {"model": (model := net("a")), "optim": torch.optim.AdamW(model.parameters(), fused=fused)}
+def test_moments_that_map_location_parts_from_their_parameters_are_warned_of(root):
+    old, new = saved(step(first_layer()), root), first_layer()
+    tk.restore(first_layer(), root, map_location="cpu")
+    with pytest.warns(tk.CheckpointWarning, match="optim on meta, but .* on cpu, .* Leave map_location out") as caught:
+        tk.restore(new, root, map_location="meta")
+    assert [warning.filename for warning in caught] == [__file__]
+    tk.restore(new, root)
+    assert_same(frozen(step(new)), frozen(step(old)))
 
-    old, new, wanted = saved(step(make(stored), 2), root), make(live), make(live)
+
+@pytest.mark.filterwarnings("ignore:Settings from")
+@pytest.mark.parametrize("is_stored", [True, False], ids=["into plain", "from plain"])
+@pytest.mark.parametrize("special", ["fused", "capturable"])
+def test_another_implementation_of_an_optimizer_loads_as_with_load_state_dict(root, special, is_stored):
+    def make(is_special):
+        model = net("a")
+        return {"model": model, "optim": torch.optim.AdamW(model.parameters(), **{special: True} if is_special else {})}
+
+    old, new, wanted = step(make(is_stored and special == "fused"), 2), make(not is_stored), make(not is_stored)
+    # A capturable one takes no step on the CPU.
+    old["optim"].param_groups[0]["capturable"] = is_stored and special == "capturable"
+    tk.save(old, root)
     for name, values in frozen(old).items():
         wanted[name].load_state_dict(values)
     tk.restore(new, root)
-    assert_same(frozen(step(new, 2)), frozen(step(wanted, 2)))
+    assert_same(frozen(new), frozen(wanted))
+    if not wanted["optim"].param_groups[0]["capturable"]:
+        assert_same(frozen(step(new, 2)), frozen(step(wanted, 2)))

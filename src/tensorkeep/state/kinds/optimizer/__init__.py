@@ -180,6 +180,8 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
         for group, new in zip(added, settings[len(settings) - len(added) :], strict=True):
             _add_group(inner, group, new)
         _install(optimizer, state | beside, settings, rest)
+        if matching.device:
+            _warn_of_misplaced(inner, keys, matching.device)
         return optimizer
 
     return finish
@@ -187,6 +189,20 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
 
 def _members(optimizer: Optimizer) -> list[list[torch.Tensor]]:
     return [group["params"] for group in optimizer.param_groups]
+
+
+def _warn_of_misplaced(optimizer: Optimizer, keys: Keys, device: torch.device) -> None:
+    """`load_state_dict` moves moments to their parameters, so `map_location="cpu"` is a habit from `torch.load`."""
+    for parameter, moments in optimizer.state.items():
+        if not isinstance(parameter, torch.Tensor) or not isinstance(moments, dict) or parameter.is_meta:
+            continue
+        found = {m.device for key, m in moments.items() if isinstance(m, torch.Tensor) and m.dim() and key != "step"}
+        if any(other.type == device.type for other in found - {parameter.device}):
+            log.warn(
+                f"map_location has put the state of {paths.join(keys)} on {device}, but its parameters are on "
+                f"{parameter.device}, so the next step() will fail. Leave map_location out."
+            )
+            return
 
 
 def _add_group(optimizer: Optimizer, members: Group, settings: Tree) -> None:
