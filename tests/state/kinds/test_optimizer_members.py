@@ -1,5 +1,7 @@
 """Each parameter gets its own state, whatever it was called and whenever it joined the optimizer."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -172,7 +174,6 @@ def test_moments_that_map_location_parts_from_their_parameters_are_warned_of(roo
     assert_same(frozen(step(new)), frozen(step(old)))
 
 
-@pytest.mark.filterwarnings("ignore:Settings from")
 @pytest.mark.parametrize("is_stored", [True, False], ids=["into plain", "from plain"])
 @pytest.mark.parametrize("special", ["fused", "capturable"])
 def test_another_implementation_of_an_optimizer_loads_as_with_load_state_dict(root, special, is_stored):
@@ -186,7 +187,8 @@ def test_another_implementation_of_an_optimizer_loads_as_with_load_state_dict(ro
     tk.save(old, root)
     for name, values in frozen(old).items():
         wanted[name].load_state_dict(values)
-    tk.restore(new, root)
+    with nullcontext() if is_stored else pytest.warns(tk.CheckpointWarning, match=f"{special} is now .*, not True"):
+        tk.restore(new, root)
     assert_same(frozen(new), frozen(wanted))
     if not wanted["optim"].param_groups[0]["capturable"]:
         assert_same(frozen(step(new, 2)), frozen(step(wanted, 2)))

@@ -88,9 +88,10 @@ def _group(record: Tree, position: int) -> Tree:
 
 def _is_scheduled(key: str, mine: Any, stored: Any, live: Tree, values: Tree) -> bool:
     """Whether a scheduler moves this setting, and keeps what it was given under other keys."""
-    if key == "lr":
-        return "initial_lr" in live or given.plain(values.get("initial_lr")) == mine
     is_cycled = "max_momentum" in values or "max_momentum" in live
+    if key == "lr":
+        # A cycle takes no notice of the rate that its optimizer was given.
+        return is_cycled or "max_lr" in values or "initial_lr" in live or given.plain(values.get("initial_lr")) == mine
     if is_cycled and key == "betas" and isinstance(mine, list) and isinstance(stored, list):
         return mine[1:] == stored[1:]
     return is_cycled and key == "momentum"
