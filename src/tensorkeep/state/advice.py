@@ -11,6 +11,7 @@ from tensorkeep.format.boxes import Shape
 from tensorkeep.runtime import log
 
 _MOST_RENAMES = 4
+_FEW_PATTERNS = 6
 # Bounds on the search, for a checkpoint that has nothing to do with the state.
 _MOST_TRIES = 24
 _MOST_CANDIDATES = 8
@@ -89,16 +90,34 @@ def skips(inventory: Inventory, problems: Collection[str]) -> list[str]:
         for name in names:
             heads = (head for head in _heads(name) if head and name in every and counts[head] == sizes[head])
             by_head[above + next(heads, name)].append(above + name)
-    return [head + "*" if len(covered) > 1 else covered[0] for head, covered in by_head.items()]
+    patterns = [head + "*" if len(covered) > 1 else covered[0] for head, covered in by_head.items()]
+    if len(patterns) <= _FEW_PATTERNS:
+        return patterns
+    moments = [above + name for above in by_optimizer for name in every.difference(by_optimizer[above])]
+    return _across_layers(patterns, [*leaves - bad, *moments])
+
+
+def _across_layers(patterns: list[str], good: list[str]) -> list[str]:
+    """One pattern for those that differ only in their numbers, unless it would cover a path of `good`."""
+    alike = defaultdict(list)
+    for pattern in patterns:
+        alike[re.sub(r"\d+", "*", pattern)].append(pattern)
+    wide = paths.PatternSet(paths.Pattern(text) for text, found in alike.items() if len(found) > 1)
+    usable = {p.text for p in wide.patterns} - {p.text for path in good for p in wide.covering(path)}
+    return [pattern for text, found in alike.items() for pattern in ([text] if text in usable else found)]
+
+
+def argument(patterns: list[str]) -> str:
+    """`patterns` as they are written after `skip=`."""
+    return json.dumps(patterns if len(patterns) > 1 else patterns[0], ensure_ascii=False)
 
 
 def replaced(location: str, settings: dict[str, str]) -> str:
     """The warning for `settings`, which are what has happened by the pattern that prevents it."""
     told = log.some([f"{pattern} {what}" for pattern, what in settings.items()])
-    patterns = list(settings) if len(settings) > 1 else next(iter(settings))
     return (
         f"Settings from {location} have replaced those that this script has given: {told}. "
-        f"Pass skip={json.dumps(patterns, ensure_ascii=False)} to keep the script's."
+        f"Pass skip={argument(list(settings))} to keep the script's."
     )
 
 

@@ -9,7 +9,6 @@ from tensorkeep.state import advice
 from tensorkeep.state.advice import Inventory
 
 _MOST_LINES = 40
-_MOST_PATTERNS = 6
 
 
 @dataclass
@@ -69,13 +68,9 @@ class Report:
         if renames := self._renames(inventory, advice.below(inventory.live, self.missing)):
             told.append(f"Pass rename={json.dumps(renames, ensure_ascii=False)} if these are the same values.")
         if lines and (self.matched or self.problems):
-            told.append(f"Pass skip={_patterns(advice.skips(inventory, lines))} to leave these as they are.")
+            patterns = advice.skips(inventory, lines)
+            rest = " The next error gives the rest, to be added." * (len(patterns) > _MOST_LINES)
+            told.append(f"Pass skip={advice.argument(patterns[:_MOST_LINES])} to leave these as they are.{rest}")
             if strict and not self.problems and not self._misses_a_module(inventory):
                 told.append("With strict=False, what fits is restored and the rest is listed.")
         return told
-
-
-def _patterns(patterns: list[str]) -> str:
-    quoted = [json.dumps(pattern, ensure_ascii=False) for pattern in patterns[:_MOST_PATTERNS]]
-    quoted += ["..."] * (len(patterns) > _MOST_PATTERNS)
-    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"
