@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
@@ -44,7 +44,7 @@ def is_inside_step() -> bool:
 
 def untraced(function: Callable[..., None]) -> Callable[..., None]:
     """Keep a compiled step from tracing into `function`. Unlike `torch.compiler.disable`, this imports nothing yet."""
-    return torch._disable_dynamo(function)
+    return _disable_dynamo(function)
 
 
 def run_before_every_step(hook: Callable[..., None]) -> None:
