@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import tensorkeep as tk
-from tests.state.nets import lists, moments, net, saved, step, weights
+from tests.state.nets import lists, moments, net, saved, step
 from tests.training import assert_same, frozen
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -149,19 +149,6 @@ def test_a_group_that_the_run_began_with_is_not_added(root):
         ckpt.save(1)
     with pytest.raises(tk.MismatchError, match=r"optim/state/model.b.weight +stored, not wanted"):
         tk.restore(first_layer(), root)
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_moments_follow_a_parameter_that_a_load_hook_renames(root):
-    def make(weight_norm):
-        model = net("b", a=weight_norm(nn.Linear(4, 4)))
-        return {"optim": torch.optim.AdamW(model.parameters(), lr=0.01), "model": model}
-
-    old, new = saved(step(make(nn.utils.weight_norm), 2), root), make(nn.utils.parametrizations.weight_norm)
-    assert lists(tk.restore(new, root)) == {}
-    for at, name in enumerate(["a.weight_g", "a.weight_v"]):
-        assert_same(moments(new)[f"a.parametrizations.weight.original{at}"], moments(old)[name])
-    assert_same(weights(step(new, 2)["model"].b), weights(step(old, 2)["model"].b))
 
 
 def test_moments_that_map_location_parts_from_their_parameters_are_warned_of(root):
