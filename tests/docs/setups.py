@@ -90,13 +90,13 @@ def cli(page):
 def resume(page):
     base = saved("runs/base")
     page.names |= training() | {"classifier": net(classes=5), "wrapper": nn.ModuleDict({"backbone": net()})}
-    page.names["optim"].param_groups[0]["lr"] = 0.5
     page.checks.append(slurm_script)
     yield
     assert steps("runs/gpt2") == [6]
     assert_same_weights(page.names["classifier"].wte, base["model"].wte)
     assert_same_weights(page.names["wrapper"].backbone, base["model"])
-    assert page.names["optim"].param_groups[0]["lr"] == 0.5
+    assert page.names["sched"].base_lrs == page.names["sched"].get_last_lr() == [3e-3]
+    assert_same(frozen(page.names["state"])["optim"]["state"], frozen(base)["optim"]["state"])
 
 
 def slurm_script(script):
