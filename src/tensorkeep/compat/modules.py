@@ -43,6 +43,11 @@ def persistent_buffers(module: nn.Module) -> dict[str, Any]:
     return {name: buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set}
 
 
+def unset_buffers(module: nn.Module) -> list[str]:
+    """The buffers that are `None`, and would be in the `state_dict()` otherwise."""
+    return [name for name, b in module._buffers.items() if b is None and name not in module._non_persistent_buffers_set]
+
+
 def version(module: nn.Module) -> int:
     return module._version
 

@@ -5,7 +5,7 @@ FSDP1's own `state_dict()` gathers every layer on every rank, so its flat parame
 
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -59,15 +59,27 @@ def is_box(placement: object) -> bool:
 
 def swap(live: torch.Tensor, new: torch.Tensor) -> None:
     """Make `live` the tensor that `new` is, for all who hold it."""
-    if not is_dtensor(live):
+    if type(live).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         # `swap_tensors` would lose a parameter's subclass, and refuses the weights of an RNN, which has weak
         # references to them.
         torch._C._swap_tensor_impl(live, new.detach().requires_grad_(live.requires_grad))
         return
     if isinstance(live, torch.nn.Parameter):
         new = torch.nn.Parameter(new, live.requires_grad)
-    vars(new).update(vars(live))
+    vars(new).update(vars(live) | vars(new))
     torch.utils.swap_tensors(live, new)
+
+
+def adopt(live: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a subclass the inner tensors and the context of another of its type, shape and device."""
+    vars(local(live)).update(vars(local(new)))
+
+
+def as_shard_of(like: Any, part: torch.Tensor) -> torch.Tensor:
+    """A `DTensor` with the layout of `like`. `from_local` takes a view of `part`, which a subclass may not offer."""
+    spec = replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=part.dtype))
+    made: torch.Tensor = sys.modules["torch.distributed.tensor"].DTensor(part, spec, requires_grad=False)
+    return made
 
 
 def flattened(wrappers: Iterable[Any]) -> Iterator[Flattened]:

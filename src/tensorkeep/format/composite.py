@@ -3,17 +3,19 @@
 import random
 import struct
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
 import torch
+from torch import nn
 
 from tensorkeep.compat import composites
 from tensorkeep.errors import CorruptError
-from tensorkeep.format import dtypes, generators
-from tensorkeep.format.boxes import Shape
+from tensorkeep.format import dtypes, generators, subclass
+from tensorkeep.format.boxes import Shape, is_shape
 
 _SPARSE_PARTS = {
     "sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -63,6 +65,8 @@ def _take_generator_apart(value: generators.Generator) -> Composite | None:
 
 
 def _take_tensor_apart(tensor: torch.Tensor) -> Composite | None:
+    if nn.parameter.is_lazy(tensor):
+        return Composite("uninitialized", {"dtype": tensor.dtype, "is_parameter": isinstance(tensor, nn.Parameter)}, {})
     layout = str(tensor.layout).removeprefix("torch.")
     about: dict[str, Any] = {"shape": tuple(tensor.shape)}
     if layout == "sparse_coo":
@@ -93,6 +97,30 @@ class _Quantized(_Shaped, total=False):
     scale: float
     zero_point: int
     axis: int
+
+
+class _Inner(TypedDict):
+    type: str
+    module: str
+    shape: Shape | None
+    dtype: torch.dtype
+    context: Any
+    inner: "dict[str, _Inner]"
+
+
+class _Subclass(_Shaped):
+    type: str
+    module: str
+    dtype: torch.dtype
+    context: Any
+    inner: dict[str, _Inner]
+    mesh: str | None
+    bound: list[str]
+
+
+class _Uninitialized(TypedDict):
+    dtype: torch.dtype
+    is_parameter: bool
 
 
 class _TorchState(TypedDict):
@@ -129,6 +157,8 @@ _FORMS: dict[str, tuple[type, tuple[str, ...]]] = {
     "sparse_coo": (_Coordinates, ("indices", "values")),
     **{kind: (_Shaped, parts) for kind, parts in _SPARSE_PARTS.items()},
     "quantized": (_Quantized, ("values",)),
+    "subclass": (_Subclass, ()),
+    "uninitialized": (_Uninitialized, ()),
     "torch.Generator": (_TorchState, ()),
     "random.Random": (_PythonState, ()),
     "numpy.Generator": (_NumPyState, ()),
@@ -143,15 +173,30 @@ def checked(composite: Composite) -> Composite:
     """
     form, parts = _FORMS[composite.kind]
     msgspec.convert(composite.about, form, builtin_types=(bytes,))
-    if not composite.parts.keys() >= set(parts):
+    if not composite.parts.keys() >= set(parts) or (composite.kind == "subclass" and not composite.parts):
         raise ValueError(f"a {composite.kind} lacks a part")
+    if not all(type(name) is str for name in composite.parts):
+        raise ValueError(f"a {composite.kind} has a part without a name")
+    if composite.kind == "subclass" and not is_shape(composite.about["shape"]):
+        raise ValueError("a subclass has the shape of no tensor")
     if composite.kind == "array":
         dtypes.from_numpy(composite.about["dtype"])
     return composite
 
 
+def as_data(composite: Composite) -> dict[str, Any]:
+    """A subclass as a plain dict, for where it cannot be made."""
+    described = {key: composite.about[key] for key in ("type", "shape", "dtype", "context", "inner")}
+    return described | {"tensors": composite.parts}
+
+
 def assemble(composite: Composite) -> Any:
     """The value that `composite` describes. Its parts are tensors by now."""
+    if composite.kind == "subclass":
+        with suppress(ValueError):
+            if not composite.about["bound"]:
+                return subclass.unflatten(composite.about, composite.parts, tuple(composite.about["shape"]))
+        return as_data(composite)
     try:
         return _assemble(composite.kind, composite.about, composite.parts)
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error) as error:
@@ -161,6 +206,9 @@ def assemble(composite: Composite) -> Any:
 def _assemble(kind: str, about: dict[str, Any], parts: dict[str, torch.Tensor]) -> Any:
     if kind == "array":
         return parts["bytes"].cpu().numpy().view(dtypes.from_numpy(about["dtype"])).reshape(about["shape"])
+    if kind == "uninitialized":
+        lazy: Any = nn.UninitializedParameter if about["is_parameter"] else nn.UninitializedBuffer
+        return lazy(about["is_parameter"] and about["dtype"].is_floating_point, dtype=about["dtype"])
     if kind == "sparse_coo":
         return torch.sparse_coo_tensor(
             parts["indices"],

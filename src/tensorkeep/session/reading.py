@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tensorkeep.engine.read.restore import Restore, RestoreOptions
-from tensorkeep.errors import CorruptError, StorageError
+from tensorkeep.errors import CorruptError, MismatchError, StorageError, UnsupportedError
 from tensorkeep.foreign.locate import Found
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
@@ -18,6 +18,8 @@ from tensorkeep.state import advice
 from tensorkeep.state.report import Report
 from tensorkeep.state.survey import check_state
 from tensorkeep.storage.place import Place
+
+_OVERWRITTEN = "The live state is partly overwritten, and so undefined: restore another checkpoint or build it anew."
 
 Value = TypeVar("Value")
 # The leader's word: the mirror unless it is the root, the address, our checkpoint or another tool's, and warnings.
@@ -78,10 +80,14 @@ def restore(
     except (CorruptError, StorageError) as error:
         if not job.has_written:
             raise
-        raise type(error)(
-            f"{error} The live state is partly overwritten, and so undefined: restore another checkpoint or "
-            "build it anew."
-        ) from None
+        raise type(error)(f"{error} {_OVERWRITTEN}") from None
+    except (MismatchError, UnsupportedError) as error:
+        if not job.damage:
+            raise
+        found_first = f"{'; '.join(text.rstrip('.') for text in job.damage)}."
+        if job.has_written:
+            raise CorruptError(f"{found_first} {_OVERWRITTEN} An older one cannot take its place: {error}") from None
+        raise type(error)(f"{found_first} An older one cannot take its place: {error}") from None
     if found is None:
         return None, chooser.history
     reader, report = found

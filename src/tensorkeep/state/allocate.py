@@ -46,10 +46,15 @@ class Allocator:
 
     def tensor(self, stored: Stored, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A tensor that shares its memory with no other."""
-        self.check(stored)
-        tensor = with_huge_pages(torch.empty(stored.shape, dtype=dtype or stored.dtype, device=device))
+        tensor = self.empty(stored, device, dtype)
         self.reads.append(Read(stored, boxes.whole(stored.shape), tensor))
         return tensor
+
+    def empty(self, stored: Stored, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Memory for `stored`, with its strides. No read fills it."""
+        self.check(stored)
+        tensor = with_huge_pages(torch.empty(stored.shape, dtype=dtype or stored.dtype, device=device))
+        return tensor.as_strided_(stored.shape, stored.memory_strides) if stored.strides else tensor
 
     def value(self, node: Any, device: torch.device) -> Callable[[], Any]:
         """Returns the call that gives the value of `node` once the reads are done. Ties are kept."""
@@ -64,7 +69,10 @@ class Allocator:
             if isinstance(leaf, Composite):
                 unfinished = True
                 where = CPU if leaf.kind == "array" else device
-                return Composite(leaf.kind, leaf.about, {k: self.tensor(p, where) for k, p in leaf.parts.items()})
+                made = Composite(leaf.kind, leaf.about, {k: self.tensor(p, where) for k, p in leaf.parts.items()})
+                # A scale that each shard had for itself would give wrong values for the whole.
+                is_of_one_shard = leaf.about.get("mesh") and any(p.rank is not None for p in leaf.parts.values())
+                return composite.as_data(made) if is_of_one_shard else made
             # A plain list or set is copied, since the tree may be read again.
             return None if leaf is HOLE else copy.copy(leaf)
 

@@ -11,12 +11,13 @@ from torch import nn
 from tensorkeep import devices
 from tensorkeep.compat import sharding
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.format import boxes, header, paths
+from tensorkeep.format import boxes, composite, header, paths, strides, subclass
 from tensorkeep.format.boxes import Shape
+from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import OnDemand
 from tensorkeep.format.values import Ref
-from tensorkeep.state import sharded
+from tensorkeep.state import inner, sharded
 from tensorkeep.state.sharded import Sharded, Shards, Split
 from tensorkeep.state.weights import Watch
 
@@ -51,6 +52,8 @@ class Use(msgspec.Struct, frozen=True, gc=False):
     motion: Motion
     is_parameter: bool
     watch: Watch = Watch.NOTHING
+    # Of an `nn.Parameter`.
+    requires_grad: bool | None = None
 
 
 class Leaf(msgspec.Struct, gc=False):
@@ -77,18 +80,27 @@ class Leaves:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Leaf] = {}
+        # The lowest format version that can hold them.
+        self.version = 1
         # The places that are marked with `PerRank`.
         self.per_rank: list[Keys] = []
         # The ids of the modules' buffers, which may hold any value.
         self.buffers: set[int] = set()
         # By address, and by `tie_key` for further views there. The value is held so that neither is given out again.
-        self._seen: dict[Hashable, tuple[Leaf, Any]] = {}
+        self._seen: dict[Hashable, tuple[Leaf, Any, Ref]] = {}
+        # By id: the subclasses, each with what it is stored as.
+        self._taken_apart: dict[int, tuple[Composite, Any]] = {}
         # The last leaf's parent and its path, which the next leaf probably shares.
         self._parent: tuple[Keys, str] = (), ""
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
         """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
-        is_whole = (type(value) in sharding.PLAIN and not value.is_nested) or _is_whole(value, keys)
+        if not (is_whole := type(value) in sharding.PLAIN and not value.is_nested) and not isinstance(value, Sharded):
+            check_form(value, keys)
+            if nn.parameter.is_lazy(value) or inner.has_inner(value):
+                self.version = 2
+                return self._add_parts(value, keys, use, deferred)
+            is_whole = not sharding.is_dtensor(value)
         if type(value) is not Sharded and not is_dense(value):
             return value
         address = value.data_ptr() if is_whole else 0
@@ -100,13 +112,17 @@ class Leaves:
             leaf.is_parameter |= use.is_parameter
             leaf.deferred &= deferred
             leaf.watch = max(leaf.watch, use.watch)
-            return Ref(leaf.name)
+            return seen[2]
         name = self._name(keys)
-        is_per_rank = self.per_rank and any(keys[: len(marked)] == marked for marked in self.per_rank)
+        is_per_rank = self.per_rank and self._is_per_rank(keys)
+        steps = None
         if is_whole:
             box = boxes.whole(tuple(value.shape))
             role, split, shards, shape = Role.PER_RANK if is_per_rank else use.role, None, [(box, value)], box.size
             size = value.nbytes if address else _size(shards, keys)
+            # Torch calls a kernel of 1 x 1 contiguous, though it is in channels_last.
+            if not value.is_contiguous() or (len(shape) > 3 and 1 in shape):
+                steps = strides.of(value)
         elif is_per_rank:
             raise UnsupportedError(f"{name} is sharded over ranks, so it cannot also be in a PerRank.")
         else:
@@ -118,8 +134,26 @@ class Leaves:
             # An alias holds on to the memory, should the owner be given other memory in the meantime.
             shards = [(box, tensor.detach()) for box, tensor in shards]
         leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion, use.watch)
-        self.by_name[name], self._seen[identity] = leaf, (leaf, value)
-        return Ref(name)
+        ref = Ref(name, use.requires_grad, steps)
+        self.by_name[name], self._seen[identity] = leaf, (leaf, value, ref)
+        return ref
+
+    def _add_parts(self, value: torch.Tensor, keys: Keys, use: Use, deferred: bool) -> Any:
+        if nn.parameter.is_lazy(value):
+            return composite.take_apart(value)
+        if id(value) not in self._taken_apart:
+            taken = inner.take_apart(value, paths.join(keys))
+            # A part that has no place in the whole may be each shard's own.
+            use = msgspec.structs.replace(use, role=Role.COMPARED) if sharding.is_dtensor(value) else use
+            parts = {name: self.add(part, (*keys, name), use, deferred) for name, part in taken.parts.items()}
+            self._taken_apart[id(value)] = Composite(taken.kind, taken.about, parts), value
+        return self._taken_apart[id(value)][0]
+
+    def _is_per_rank(self, keys: Keys) -> bool:
+        """The walk goes depth first, so a mark that this place is not below has been left for good."""
+        while self.per_rank and keys[: len(self.per_rank[-1])] != self.per_rank[-1]:
+            self.per_rank.pop()
+        return bool(self.per_rank)
 
     def _name(self, keys: Keys) -> str:
         """The path, made unique: the keys `1` and `"1"` have the same one."""
@@ -133,27 +167,22 @@ class Leaves:
         return name
 
 
-def _is_whole(value: Any, keys: Keys) -> bool:
-    """Whether a value of a special type is not sharded. Raises for one that cannot be stored at all."""
-    if isinstance(value, Sharded) or sharding.is_dtensor(value):
-        return False
-    if nn.parameter.is_lazy(value):
-        raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
-    check_form(value, keys)
-    return True
-
-
 def check_form(tensor: torch.Tensor, keys: Keys) -> None:
     """Refuse a tensor whose elements can be neither saved nor restored."""
-    kind = type(tensor)
-    is_known = kind in sharding.PLAIN or sharding.is_dtensor(tensor)
-    if not is_known and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise UnsupportedError(
-            f"{paths.join(keys)} is a {kind.__name__}, which keeps its data in a form of its own. "
-            "Convert it to a plain tensor."
-        )
+    if type(tensor) in sharding.PLAIN and not tensor.is_nested:
+        return
+    if nn.parameter.is_lazy(tensor := sharding.local(tensor)):
+        return
     if tensor.is_nested:
         raise UnsupportedError(f"{paths.join(keys)} is a nested tensor. Store the list from unbind().")
+    if subclass.is_wrapper(tensor):
+        for name, part in subclass.flatten(tensor, paths.join(keys))[1].items():
+            check_form(part, (*keys, name))
+    elif subclass.has_own_form(type(tensor)):
+        raise UnsupportedError(
+            f"{paths.join(keys)} is a {type(tensor).__name__}, which keeps its data in a form of its own. "
+            "Convert it to a plain tensor, or give its class __tensor_flatten__ and __tensor_unflatten__."
+        )
 
 
 def check_memory(tensor: torch.Tensor, keys: Keys) -> None:

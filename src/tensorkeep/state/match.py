@@ -7,16 +7,20 @@ from typing import Any, Protocol
 import torch
 
 from tensorkeep.format import merge, paths, tree
+from tensorkeep.format.boxes import Shape
+from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.state import containers
 from tensorkeep.state.adapt import adapt
 from tensorkeep.state.allocate import Allocator
-from tensorkeep.state.kinds import kind_of
+from tensorkeep.state.kinds import kind_of, module
 from tensorkeep.state.kinds.container import restore_by_key
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.per_rank import unmix
 from tensorkeep.state.matching import DIFFERED, Matching
+from tensorkeep.state.resizing import Resizing
 from tensorkeep.state.scales import note_unscaled
-from tensorkeep.state.selection import Selection
+from tensorkeep.state.selection import Patterns, Selection
 from tensorkeep.state.survey import Survey
 
 
@@ -59,6 +63,7 @@ class Match:
         ranks: int,
         is_foreign: bool,
         strict: bool,
+        resize: Patterns = None,
     ) -> None:
         resized = trees.ranks not in (1, ranks)
         stored, own = trees.tree(), {}
@@ -70,10 +75,13 @@ class Match:
         stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else None)
         if trees.ranks > 1:
             unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
-        allocator = Allocator(trees.check)
-        matching = self._matching = Matching(survey, selection, stored, own, allocator, device, resized, strict)
+        allocator, resizing = Allocator(trees.check), Resizing(resize)
+        resizing.find(state, survey, stored)
+        matching = self._matching = Matching(
+            survey, selection, stored, own, allocator, device, resized, strict, resizing
+        )
         matching.given = trees.given(rank if trees.ranks == ranks else 0)
-        self.report, self.ties = matching.report, matching.ties
+        self.report, self.ties, self.regions = matching.report, matching.ties, matching.regions
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
         self.finish = _restore(state, matching)
@@ -83,9 +91,9 @@ class Match:
         note_unscaled(matching)
 
     def _note_differences(self, per_rank: Sequence[str]) -> None:
-        passed = (*self.report.skipped, *self.report.unexpected, *self._matching.self_checked)
+        passed = {*self.report.skipped, *self.report.unexpected, *self._matching.self_checked}
         for path in map(self._matching.selection.renaming.path, per_rank):
-            if not any(paths.covers(above, path) for above in passed):
+            if passed.isdisjoint([path, *(path[:at] for at, letter in enumerate(path) if letter == "/")]):
                 self.report.inexact[path] = DIFFERED
 
     def _note_codecs(self) -> None:
@@ -94,14 +102,28 @@ class Match:
             for part in lossy.intersection(tree.handles(leaf)):
                 self.report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
 
+    @property
+    def shapes(self) -> dict[Keys, Shape]:
+        """By place: the shapes of the stored tensors that the reads put into live memory."""
+        return self._matching.shapes
+
+    def left_over(self, written: dict[Keys, Shape]) -> list[Keys]:
+        """The places among the `shapes` of an earlier attempt that this one would not write over in full."""
+        matching = self._matching
+        kept = {*matching.kept, *(keys for keys in matching.resized_places if written.get(keys) != self.shapes[keys])}
+        return [keys for keys in written if any(keys[:depth] in kept for depth in range(1, len(keys) + 1))]
+
     def check(self, location: str) -> None:
         """Raise if the restore must not go ahead."""
         matching = self._matching
-        self.report.check(location, matching.strict, matching.selection.unused(), cache(matching.inventory))
+        unused = matching.selection.unused() + matching.resizing.unused()
+        self.report.check(location, matching.strict, unused, cache(matching.inventory))
 
 
 def _restore(state: dict[Any, Any], matching: Matching) -> Finish:
     survey = matching.survey
+    for keys, view in survey.modules():
+        module.rehearse(view, containers.at(matching.stored, keys), keys, matching)
     for keys, entry in survey.entries:
         kind_of(entry).restore_first(entry, keys, matching)
     named = {key: item for key, item in matching.stored.items() if key not in survey.implied}

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep.compat import sharding
+from tensorkeep.devices import memory
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
@@ -22,8 +23,11 @@ from tensorkeep.state.advice import Inventory
 from tensorkeep.state.allocate import CPU, Allocator
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.rehearsal import Rehearsal
 from tensorkeep.state.leaves import tie_key
+from tensorkeep.state.overlap import Region
 from tensorkeep.state.report import Report
+from tensorkeep.state.resizing import Resizing
 from tensorkeep.state.selection import HOLE, Selection
 from tensorkeep.state.sharded import Sharded, Shards
 from tensorkeep.state.survey import Survey
@@ -55,6 +59,7 @@ class Matching:
     # The checkpoint was saved on another number of ranks.
     resized: bool
     strict: bool
+    resizing: Resizing
     report: Report = field(default_factory=Report)
     # For a live parameter that a load hook fills from another name: the stored one's place.
     moved: dict[Keys, Keys] = field(default_factory=dict)
@@ -62,6 +67,17 @@ class Matching:
     given: Tree = field(default_factory=dict)
     visits: Visits = field(default_factory=Visits)
     ties: list[Tie] = field(default_factory=list)
+    # All live memory that gets stored values, to see where it overlaps.
+    regions: list[Region] = field(default_factory=list)
+    # By the id of a live array: the stored parts that it is filled from.
+    arrays: dict[int, Tree] = field(default_factory=dict)
+    # By a view's id and place: what the module's load hooks make of the stored keys.
+    rehearsed: dict[tuple[int, Keys], Rehearsal] = field(default_factory=dict)
+    # By place: the shapes of the stored tensors that are read into live memory.
+    shapes: dict[Keys, boxes.Shape] = field(default_factory=dict)
+    # The places of live values that no stored one is read into, and of those that keep a part of what they hold.
+    kept: list[Keys] = field(default_factory=list)
+    resized_places: list[Keys] = field(default_factory=list)
     # Live tensors that the reads write to.
     written: list[torch.Tensor] = field(default_factory=list)
     # By an optimizer's id: for each live parameter group, the stored group that it goes on from.
@@ -125,6 +141,7 @@ class Matching:
 
     def absent(self, keys: Keys) -> None:
         """Note a live value that has no stored one."""
+        self.kept.append(keys)
         path = paths.join(keys)
         (self.report.skipped if self.selection.excludes(path) else self.report.missing).append(path)
 
@@ -142,17 +159,23 @@ class Matching:
         return self.allocator.value(node, self.device or device or CPU)
 
     def fill(self, live: torch.Tensor | Sharded, stored: Stored, keys: Keys) -> None:
-        """Read `stored` straight into the memory of `live`, which has its shape."""
+        """Read `stored` straight into the memory of `live`. If their shapes differ, the part that both have."""
         parts = sharded.of_dtensor(live, paths.join(keys)) if sharding.is_dtensor(live) else live
         if isinstance(parts, Sharded):
             identity: Hashable = id(live)
             shards = parts.shards
         else:
-            identity, shards = tie_key(parts), [(boxes.whole(stored.shape), parts)]
+            identity, shards = tie_key(parts), [(boxes.whole(tuple(parts.shape)), parts)]
+        if stored.shape != parts.shape:
+            shards = sharded.within(shards, stored.shape)
+            self.resized_places.append(keys)
+        self.shapes[keys] = stored.shape
         if self.claim(identity, live, stored, keys, shards):
             for box, tensor in shards:
                 if not tensor.is_meta:
                     leaves.check_memory(tensor, keys)
+                    # Raises for a view of memory that has shrunk.
+                    memory.bytes_of(tensor, stored.name)
                 self.allocator.reads.append(Read(stored, box, tensor))
                 self.written.append(tensor)
 
@@ -168,6 +191,7 @@ class Matching:
                 self.ties.append(Tie((paths.join(first[1]), paths.join(keys)), (first[0], stored), held))
             return False
         self._filled[identity] = stored, keys, live
+        self.regions += [Region(tensor, stored, box, keys) for box, tensor in shards]
         return True
 
     def tie(self, places: tuple[str, str], stored: tuple[Stored, Stored]) -> None:
@@ -177,8 +201,11 @@ class Matching:
     def fits(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> bool:
         """Whether `stored` can go into `live`. Reports why not, or what would be lost."""
         if not isinstance(stored, Stored) or stored.shape != tuple(live.shape):
-            self.refuse(keys, stored, str(list(live.shape)))
-            return False
+            if not self.resizes(live, stored, keys):
+                self.refuse(keys, stored, str(list(live.shape)))
+                return False
+            rest = "zero" if getattr(live, "is_meta", False) else "as it was"
+            self.note(keys, f"resized from {list(stored.shape)} to {list(live.shape)}, and any new part is {rest}")
         if stored.dtype != live.dtype:
             if not (stored.dtype.is_floating_point and live.dtype.is_floating_point) and not (
                 stored.dtype.is_complex and live.dtype.is_complex
@@ -190,14 +217,34 @@ class Matching:
         self.report.matched += 1
         return True
 
+    def resizes(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> bool:
+        """Whether `stored` has another size than `live`, and `resize` allows for that."""
+        if not isinstance(stored, Stored) or stored.shape == live.shape or len(stored.shape) != len(live.shape):
+            return False
+        return self.resizing.allows(live, keys)
+
+    def note(self, keys: Keys, why: str) -> None:
+        """Add a reason why the run cannot go on bit for bit."""
+        before = self.report.inexact.setdefault(path := paths.join(keys), why)
+        if why not in before:
+            self.report.inexact[path] = f"{before}; {why}"
+
+    def note_frozen(self, live: Any, stored: Any, keys: Keys) -> None:
+        """A restore leaves `requires_grad` to the script, since the optimizer and DDP were built for it."""
+        first = stored if type(stored) is Stored else next(iter(tree.handles(stored)), None)
+        was = first.requires_grad if first else None
+        if was is not None and isinstance(live, torch.nn.Parameter) and live.requires_grad != was:
+            change = "trained at the save and is frozen now" if was else "frozen at the save and is not now"
+            self.note(keys, f"was {change}. To go on as before, call requires_grad_({was}) on it before the restore")
+
     def note_conversion(self, stored: Stored, dtype: torch.dtype, keys: Keys) -> None:
         old, new = torch.finfo(stored.dtype), torch.finfo(dtype)
         if new.eps > old.eps or new.max < old.max or new.tiny > old.tiny:
-            self.report.inexact[paths.join(keys)] = f"narrowed from {stored.dtype} to {dtype}"
+            self.note(keys, f"narrowed from {stored.dtype} to {dtype}")
 
     def note_origin(self, stored: Stored, keys: Keys) -> None:
         if self.resized and stored.rank is not None:
-            self.report.inexact[paths.join(keys)] = DIFFERED
+            self.note(keys, DIFFERED)
 
 
 def _shape(live: Any) -> boxes.Shape | None:
@@ -219,6 +266,6 @@ def describe(stored: Any) -> str:
     if isinstance(stored, Stored):
         return str(list(stored.shape))
     if isinstance(stored, Composite):
-        return f"{stored.kind} {list(stored.about.get('shape', ()))}".removesuffix(" []")
+        return f"{stored.about.get('type', stored.kind)} {list(stored.about.get('shape', ()))}".removesuffix(" []")
     length = f" of {len(stored)}" if type(stored) in tree.SEQUENCES else ""
     return f"a {type(stored).__name__}{length}"

@@ -45,6 +45,12 @@ def of_window(window: Window, flat: torch.Tensor) -> Sharded:
     return Sharded(window.shape, flat.dtype, shards)
 
 
+def within(shards: Shards, shape: Shape) -> Shards:
+    """The parts of `shards` that a tensor of `shape` has too."""
+    found = [(box.overlap(boxes.whole(shape)), box, tensor) for box, tensor in shards]
+    return [(part, tensor if part == box else tensor.detach()[part.within(box)]) for part, box, tensor in found if part]
+
+
 def mesh_device(tensor: Any) -> torch.device:
     """Where this rank's part of a DTensor is, or belongs if it is on the meta device."""
     return torch.device(tensor.device_mesh.device_type if tensor.is_meta else tensor.device)

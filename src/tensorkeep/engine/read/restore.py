@@ -11,15 +11,19 @@ from tensorkeep import devices
 from tensorkeep.devices import generators, memory
 from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.source import Source
-from tensorkeep.errors import CorruptError
+from tensorkeep.errors import CorruptError, MismatchError
+from tensorkeep.format import paths
+from tensorkeep.format.boxes import Shape
+from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read
 from tensorkeep.ranks.exchange import Exchange
-from tensorkeep.runtime import collector
-from tensorkeep.state import allocate, fence, streams
+from tensorkeep.runtime import collector, log
+from tensorkeep.state import allocate, fence, overlap, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
 from tensorkeep.state.match import Match
 from tensorkeep.state.matching import Tie
 from tensorkeep.state.report import Report
+from tensorkeep.state.resizing import Resizing
 from tensorkeep.state.selection import Patterns, Rename, Selection
 
 # Stands for the global generators in reports.
@@ -44,6 +48,7 @@ class RestoreOptions:
             if isinstance(patterns := getattr(self, name), Iterator):
                 object.__setattr__(self, name, list(patterns))
         self.selection()
+        Resizing(self.resize)
         allocate.device_of(self.map_location)
 
     def selection(self) -> Selection:
@@ -62,6 +67,10 @@ class Restore:
         self.has_written = False
         self.size = 0
         self._devices: list[Device] = []
+        # Why the attempts so far have failed.
+        self.damage: list[str] = []
+        # What the attempts so far may have written, by place.
+        self._written: dict[Keys, Shape] = {}
 
     def run(self, open_source: Callable[[], Source], is_foreign: bool) -> Report:
         """`is_foreign` says that the names are another tool's, as they still are after an import."""
@@ -87,14 +96,23 @@ class Restore:
                 ranks=exchange.size,
                 is_foreign=is_foreign,
                 strict=options.strict,
+                resize=options.resize,
             )
             report = match.report
             for tie in match.ties:
                 if not _holds(tie, source):
                     report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
+            for place, other in overlap.conflicts(match.regions, source.read):
+                why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
+                report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
         self._agree(report)
+        if left := [paths.join(keys) for keys in match.left_over(self._written)]:
+            raise MismatchError(
+                f"{source.location} has nothing to replace the damaged one's bytes in {log.some(left)}."
+            )
         match.check(source.location)
+        self._written |= match.shapes
         with self._together():
             self.size = sum(read.into.nbytes for read in match.reads)
             self._devices = devices.holding(read.into for read in match.reads)
@@ -118,6 +136,7 @@ class Restore:
             return f"{found[first]} (found by rank {exchange.members[first]})"
 
         if verdict := exchange.ask(damage, decide):
+            self.damage.append(verdict)
             raise CorruptError(verdict)
 
     def _generators(
@@ -164,6 +183,8 @@ class Restore:
 
 
 def _holds(tie: Tie, source: Source) -> bool:
+    if tie.stored[0].shape != tie.stored[1].shape:
+        return False
     for box in tie.boxes:
         prints = set()
         for stored in tie.stored:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from tensorkeep.compat import modules, sharding
-from tensorkeep.format import boxes, paths, tree
+from tensorkeep.devices import memory
+from tensorkeep.errors import UnsupportedError
+from tensorkeep.format import boxes, paths, subclass
+from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
-from tensorkeep.format.tree import Stored
+from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.runtime import log
-from tensorkeep.state import leaves, wrappers
+from tensorkeep.state import leaves, sharded, wrappers
+from tensorkeep.state.kinds import bitsandbytes, rehearsal
 from tensorkeep.state.kinds.kind import Finish, Kind
-from tensorkeep.state.kinds.tensor import has_memory, sizes
+from tensorkeep.state.kinds.tensor import has_memory, initialize, sizes
 from tensorkeep.state.leaves import tie_key
 from tensorkeep.state.modules import ModuleView
 from tensorkeep.state.sharded import Sharded
@@ -35,8 +37,16 @@ class ModuleKind(Kind):
         """The names and values that the module is stored as. The survey asks once."""
         return ModuleView(module)
 
+    def check(self, value: Any, keys: Keys) -> None:
+        # A `state_dict()` of the module's own may hand out its tensors in another form.
+        if not any(modules.has_loading(part) for part in value.modules()):
+            for name, parameter in value.named_parameters():
+                leaves.check_form(parameter, (*keys, wrappers.plain_name(name)))
+
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         view = capture.survey.view(value)
+        if view.values and all(map(nn.parameter.is_lazy, view.values.values())):
+            raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
         capture.leaves.buffers.update(id(b) for _, part in view.parts for b in modules.buffers(part).values())
         return view.values
 
@@ -48,41 +58,59 @@ class ModuleKind(Kind):
         return sizes((*entry.parameters(), *entry.buffers()), ranks)
 
 
+def rehearse(view: ModuleView, stored: Any, keys: Keys, matching: Matching) -> None:
+    """Ask the load hooks about what does not fit, before the optimizers are matched: their state follows."""
+    if not isinstance(stored, dict):
+        return
+    live = view.values
+    hooked = _hooked(view)
+    other = {key for key in live if hooked and key.startswith(hooked) and _has_other_shape(live[key], stored.get(key))}
+    resized = {key: live[key].shape for key in other if matching.resizing.allows(live[key], (*keys, key))}
+    if (live.keys() != stored.keys() or other - resized.keys()) and (
+        found := rehearsal.rehearse(view, stored, resized)
+    ):
+        matching.rehearsed[id(view), keys] = found
+        matching.moved |= {(*keys, new): (*keys, old) for new, old in found.renamed.items()}
+
+
+def _hooked(view: ModuleView) -> tuple[str, ...]:
+    """The prefixes of the parts with loading code that is not torch's."""
+    return tuple(prefix for prefix, part in view.parts if modules.has_loading(part) and modules.has_own_loading(part))
+
+
 def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> Finish:
     if not isinstance(stored, dict):
         matching.refuse(keys, stored, "a module")
         return lambda: module
     view = matching.survey.view(module)
-    live = view.values
-    metadata = modules.versions(stored, {})
-    loading = [(prefix, part) for prefix, part in view.parts if modules.has_loading(part)]
-    # Loading code of the user's own may move values about, so it gets them in memory of their own.
-    hooked = tuple(prefix for prefix, part in loading if modules.has_own_loading(part))
+    live, scales = view.values, bitsandbytes.scales(view)
+    unset = _unset_buffers(view, stored) if live.keys() != stored.keys() else {}
+    finishes = {key: matching.fresh(stored[key], _device(view, matching)) for key in unset}
     missing = [key for key in live if key not in stored]
-    unexpected = [key for key in stored if key not in live]
-    apart = {
-        key
-        for key, value in live.items()
-        if isinstance(value, torch.Tensor)
-        and (nn.parameter.is_lazy(value) or (key.startswith(hooked) and _is_plain(value, view)))
-    }
-    reshaped = {key for key in apart if _has_other_shape(live[key], stored.get(key))}
-    finishes: dict[str, Finish] = {}
+    unexpected = [key for key in stored if key not in live and key not in unset]
+    # Loading code of the user's own may move values about, so it gets them in memory of their own.
+    hooked = _hooked(view)
+    apart = {key for key, value in live.items() if key.startswith(hooked) and _is_plain(value, view)} - scales
     made_up: list[str] = []
-    outcome = _rehearse(view, stored, metadata) if missing or unexpected or reshaped else None
-    if outcome is not None:
-        left_over, unused = map(set, outcome)
-        migrated = [key for key in unexpected if key not in unused]
-        finishes = {key: matching.fresh(stored[key]) for key in (*migrated, *sorted(reshaped - left_over))}
+    if found := matching.rehearsed.get((id(view), keys)):
+        migrated = [key for key in unexpected if key not in found.unexpected]
+        reshaped = {key for key in apart - found.missing if _has_other_shape(live[key], stored.get(key))}
+        reshaped -= {key for key in reshaped if matching.resizing.allows(live[key], (*keys, key))}
+        finishes |= {key: matching.fresh(stored[key]) for key in (*migrated, *sorted(reshaped))}
         # What was skipped is still reported, whatever the loading code would make up for it.
-        made_up = [k for k in missing if k not in left_over and not matching.selection.excludes(paths.join((*keys, k)))]
-        missing, unexpected = [k for k in missing if k not in made_up], [k for k in unexpected if k in unused]
+        made_up = [k for k in missing if k not in found.missing and k not in scales]
+        made_up = [k for k in made_up if not matching.selection.excludes(paths.join((*keys, k)))]
+        matching.kept += [(*keys, key) for key in made_up]
+        settled = set(made_up)
+        missing, unexpected = [k for k in missing if k not in settled], [k for k in unexpected if k in found.unexpected]
+        for new, old in found.renamed.items():
+            matching.note_frozen(live.get(new), stored[old], (*keys, new))
 
     for key, value in live.items():
         if key not in stored or key in finishes:
             continue
         place, is_tensor = (*keys, key), isinstance(value, torch.Tensor | Sharded)
-        if not is_tensor or key.endswith(modules.EXTRA_STATE):
+        if not is_tensor or key.endswith(modules.EXTRA_STATE) or (key in scales and bitsandbytes.is_packed(key)):
             finishes[key] = matching.rebuild(value, stored[key], place)
         elif key in apart:
             finishes[key] = _apart(value, stored[key], place, matching)
@@ -100,81 +128,93 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
         if view.is_flattened:
             sharding.drop_gathered(part for part in module.modules() if wrappers.is_a(part, modules.FSDP1))
         values = {key: done() for key, done in finishes.items()}
+        for key, (part, name) in unset.items():
+            setattr(part, name, values[key].clone())
         for key in made_up:
-            if isinstance(tensor := live[key], torch.Tensor) and tensor.is_meta:
+            if isinstance(tensor := live[key], torch.Tensor) and not nn.parameter.is_lazy(tensor) and tensor.is_meta:
                 sharding.swap(tensor, torch.zeros_like(tensor, device=matching.place(tensor)))
-        if loading:
-            view.load(values, metadata)
+        if scales:
+            bitsandbytes.install(view, values)
+        if any(modules.has_loading(part) for _, part in view.parts):
+            handed = {key: value for key, value in values.items() if key not in scales}
+            _, ignored = view.load(handed, modules.versions(stored, {}))
+            _note_ignored(
+                module, {key: handed[key] for key in ignored if key in handed and key in live}, keys, matching
+            )
         _warn_of_meta(view, keys)
         return module
 
     return finish
 
 
-def _has_other_shape(live: torch.Tensor, stored: Any) -> bool:
-    return isinstance(stored, Stored) and not nn.parameter.is_lazy(live) and stored.shape != live.shape
+def _unset_buffers(view: ModuleView, stored: Tree) -> dict[str, tuple[nn.Module, str]]:
+    """By key: the buffers that are `None` so far, and have a stored value. Torch's own are `None` as a setting."""
+    return {
+        prefix + name: (part, name)
+        for prefix, part in view.parts
+        for name in modules.unset_buffers(part)
+        if isinstance(value := stored.get(prefix + name), Stored | Composite) and getattr(value, "kind", "") != "array"
+        if getattr(part, "track_running_stats", True) and not type(part).__module__.startswith("torch.nn.modules.loss")
+    }
+
+
+def _device(view: ModuleView, matching: Matching) -> torch.device | None:
+    return next((matching.place(value) for value in view.values.values() if isinstance(value, torch.Tensor)), None)
+
+
+def _has_other_shape(live: Any, stored: Any) -> bool:
+    is_known = isinstance(live, torch.Tensor) and not nn.parameter.is_lazy(live)
+    return is_known and isinstance(stored, Stored) and stored.shape != live.shape
 
 
 def _is_plain(value: Any, view: ModuleView) -> bool:
-    is_whole = isinstance(value, torch.Tensor) and not sharding.is_dtensor(value) and not view.is_flattened
-    return is_whole and leaves.is_dense(value) and has_memory(value)
+    if not isinstance(value, torch.Tensor) or view.is_flattened:
+        return False
+    if nn.parameter.is_lazy(value):
+        return True
+    return (
+        not subclass.has_own_form(type(value)) and not value.is_nested and leaves.is_dense(value) and has_memory(value)
+    )
 
 
 def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> Finish:
     """A new tensor, which the module's loading code copies. That code may also resize a buffer."""
-    resizable = nn.parameter.is_lazy(live) or (not isinstance(live, nn.Parameter) and live.numel() == 0)
-    if not resizable:
+    if nn.parameter.is_lazy(live):
+        if not isinstance(stored, Stored):
+            return matching.restore(live, stored, keys)
+        value = matching.fresh(stored, matching.place(live))
+        matching.early.append(lambda: initialize(live, torch.empty_like(value(), dtype=live.dtype)))
+        matching.note_frozen(live, stored, keys)
+        return value
+    if isinstance(live, nn.Parameter) or live.numel():
+        leaves.check_memory(live, keys)
+        matching.note_frozen(live, stored, keys)
         if not matching.fits(live, stored, keys):
             return lambda: live
-        matching.claim(("apart", tie_key(live)), live, stored, keys, [(boxes.whole(stored.shape), live)])
+        shards = sharded.within([(boxes.whole(tuple(live.shape)), live)], stored.shape)
+        matching.claim(("apart", tie_key(live)), live, stored, keys, shards)
+        if stored.shape != live.shape:
+            matching.fill(copy := live.detach().clone(), stored, keys)
+            return lambda: copy
     return matching.fresh(stored)
 
 
-class _NoCopies(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is torch.Tensor.copy_ else func(*args, **(kwargs or {}))
+def _note_ignored(module: nn.Module, ignored: Tree, keys: Keys, matching: Matching) -> None:
+    """A `state_dict()` may have copies that the loading code does not take back."""
+    now = ModuleView(module).values if ignored else {}
+    for key, value in ignored.items():
+        if all(_is_comparable(side) for side in (value, now.get(key))) and not _has_bytes(now[key], value):
+            matching.report.inexact[paths.join((*keys, key))] = (
+                "is in the module's state_dict(), but its load_state_dict() ignores it; make it load the value"
+            )
 
 
-@contextmanager
-def _stand_ins(view: ModuleView) -> Iterator[None]:
-    """Within, the module has tensors without data. What is assigned to its attributes is undone afterwards."""
-    tables: list[dict[str, Any]] = [
-        t for _, part in view.parts for t in (modules.parameters(part), modules.buffers(part), vars(part))
-    ]
-    before = [dict(table) for table in tables]
-    try:
-        # FSDP's hooks would take a stand-in for the parameter that they are to look after from then on.
-        for table in () if any(map(sharding.is_dtensor, view.values.values())) else tables:
-            for name, tensor in table.items():
-                if isinstance(tensor, torch.Tensor) and leaves.is_dense(tensor):
-                    hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                    table[name] = nn.Parameter(hollow, False) if isinstance(tensor, nn.Parameter) else hollow
-        yield
-    finally:
-        for table, items in zip(tables, before, strict=True):
-            table.clear()
-            table.update(items)
+def _is_comparable(value: Any) -> bool:
+    return type(value) in sharding.PLAIN and leaves.is_dense(value) and not value.is_meta
 
 
-def _rehearse(view: ModuleView, stored: dict[Any, Any], metadata: Any) -> tuple[list[str], list[str]] | None:
-    """The keys that are still missing or unexpected after the load hooks, which may know older names and shapes.
-
-    The hooks see tensors without data, and nothing is copied. `None` if they cannot work with that.
-    """
-    if view.is_flattened or not any(modules.may_migrate(part) for _, part in view.parts):
-        return None
-    lazy = any(map(nn.parameter.is_lazy, view.values.values()))
-    if lazy or torch.__future__.get_swap_module_params_on_conversion():
-        return None
-    hollow = {
-        key: torch.empty(item.shape, dtype=item.dtype, device="meta")
-        for key, item in stored.items()
-        if isinstance(item, Stored) and not key.endswith(modules.EXTRA_STATE)
-    }
-    with _stand_ins(view), suppress(Exception), _NoCopies():
-        missing, unexpected = view.load(hollow, tree.transform(metadata, lambda leaf: leaf))
-        return missing, [*unexpected, *(stored.keys() - hollow.keys())]
-    return None
+def _has_bytes(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    return memory.fingerprint(tensor) == memory.fingerprint(value.to(tensor.dtype))
 
 
 def _warn_of_meta(view: ModuleView, keys: Keys) -> None:
@@ -183,7 +223,7 @@ def _warn_of_meta(view: ModuleView, keys: Keys) -> None:
         paths.join((*keys, prefix + name))
         for prefix, part in view.parts
         for name, tensor in (*modules.parameters(part).items(), *modules.buffers(part).items())
-        if tensor is not None and tensor.is_meta
+        if tensor is not None and tensor.device.type == "meta"
     ]
     if left:
         log.warn(f"Still on the meta device, since nothing was restored to them: {log.some(left)}.")

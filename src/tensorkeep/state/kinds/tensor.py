@@ -14,8 +14,9 @@ from tensorkeep.format import tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
-from tensorkeep.state import leaves, weights
+from tensorkeep.state import inner, leaves, weights
 from tensorkeep.state.allocate import with_huge_pages
+from tensorkeep.state.kinds import subclass
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.leaves import Motion, Role, Use
 from tensorkeep.state.weights import Watch
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 
 
 _weight = partial(Use, is_parameter=True, watch=Watch.NAN_AND_INFINITY)
-_TRAINED, _IDLE, _FROZEN = (_weight(Role.REPLICATED, m) for m in (Motion.TRAINED, Motion.IDLE, Motion.FROZEN))
+_TRAINED = _weight(Role.REPLICATED, Motion.TRAINED, requires_grad=True)
+_IDLE = _weight(Role.REPLICATED, Motion.IDLE, requires_grad=True)
+_FROZEN = _weight(Role.REPLICATED, Motion.FROZEN, requires_grad=False)
 _OTHER = {watch: Use(Role.COMPARED, Motion.OTHER, is_parameter=False, watch=watch) for watch in Watch}
 
 
@@ -43,26 +46,71 @@ class TensorKind(Kind):
             use = (_TRAINED if is_trained else _IDLE) if value.requires_grad else _FROZEN
         elif value.requires_grad and value.is_leaf:
             use = _weight(Role.COMPARED, Motion.TRAINED if is_trained else Motion.IDLE)
+        elif id(value) in capture.leaves.buffers or nn.parameter.is_lazy(value):
+            use = _OTHER[Watch.NOTHING]
         else:
-            use = _OTHER[Watch.NOTHING if id(value) in capture.leaves.buffers else weights.watch(value, keys)]
+            use = _OTHER[weights.watch(value, keys)]
         return capture.leaves.add(value, keys, use, id(value) in capture.deferred)
+
+    def check(self, value: Any, keys: Keys) -> None:
+        leaves.check_form(value, keys)
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         leaves.check_form(live, keys)
-        if not leaves.is_dense(live):
+        matching.note_frozen(live, stored, keys)
+        if nn.parameter.is_lazy(live):
+            _restore_lazy(live, stored, keys, matching)
+        elif inner.has_inner(live):
+            subclass.restore(live, stored, keys, matching)
+        elif not leaves.is_dense(live):
             _restore_composite(live, stored, keys, matching)
         elif matching.fits(live, stored, keys):
-            matching.fill(live if has_memory(live) else _materialise(live, matching), stored, keys)
+            matching.fill(live if has_memory(live) else _materialise(live, stored, matching), stored, keys)
         return lambda: live
 
     def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         if not tree.handles(stored):
             return matching.fresh(stored)
-        if sharding.is_dtensor(template):
-            return self.restore(torch.empty_like(template), stored, keys, matching)
+        leaves.check_form(template, keys)
+        device = matching.place(template)
+        if subclass.is_stored(stored):
+            made = subclass.create(stored, template, device, keys, matching)
+            return lambda: made
+        if inner.has_inner(template) and sharding.is_dtensor(template):
+            return self.restore(template, stored, keys, matching)
+        if leaves.is_dense(template) and not nn.parameter.is_lazy(template) and not inner.has_inner(template):
+            if matching.resizes(template, stored, keys):
+                return self.restore(template.detach().clone(), stored, keys, matching)
+            if sharding.is_dtensor(template):
+                return self.restore(torch.empty_like(template), stored, keys, matching)
         if isinstance(stored, Stored):
             matching.note_origin(stored, keys)
-        return matching.fresh(stored, matching.place(template))
+        return matching.fresh(stored, device)
+
+
+def is_uninitialized(stored: Any) -> bool:
+    return isinstance(stored, Composite) and stored.kind == "uninitialized"
+
+
+def _restore_lazy(live: Any, stored: Any, keys: Keys, matching: Matching) -> None:
+    if is_uninitialized(stored):
+        matching.report.matched += 1
+    elif not isinstance(stored, Stored):
+        matching.refuse(keys, stored, "a dense tensor")
+    else:
+        if id(live) not in matching.materialised:
+            device = matching.place(live) if live.device.type == "meta" else live.device
+            real = matching.materialised[id(live)] = matching.allocator.empty(stored, device, live.dtype)
+            matching.early.append(partial(initialize, live, real))
+        if matching.fits(real := matching.materialised[id(live)], stored, keys):
+            matching.fill(real, stored, keys)
+
+
+def initialize(lazy: Any, real: torch.Tensor) -> None:
+    """Make an uninitialized parameter or buffer the tensor that `real` is."""
+    if nn.parameter.is_lazy(lazy):
+        lazy.materialize((0,))
+        sharding.swap(lazy, real)
 
 
 def _restore_composite(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> None:
@@ -75,11 +123,13 @@ def _restore_composite(live: torch.Tensor, stored: Any, keys: Keys, matching: Ma
     matching.early.append(lambda: sharding.swap(live, value() if live.is_quantized else value().to(live.dtype)))
 
 
-def _materialise(live: torch.Tensor, matching: Matching) -> torch.Tensor:
+def _materialise(live: torch.Tensor, stored: Stored, matching: Matching) -> torch.Tensor:
     """Real memory for a meta or expanded tensor. Ties and optimizers go on seeing the same object."""
     if id(live) not in matching.materialised:
         device = matching.place(live) if live.is_meta else live.device
         real = with_huge_pages(torch.empty_like(live, device=device, requires_grad=False))
+        if stored.shape != live.shape:
+            real = real.zero_() if live.is_meta else real.copy_(live.detach())
         matching.materialised[id(live)] = real
         matching.early.append(lambda: sharding.swap(live, real))
     return matching.materialised[id(live)]
@@ -96,4 +146,9 @@ def sizes(values: Iterable[Any], ranks: int) -> Iterator[tuple[torch.Tensor, int
     """The dense tensors among `values`, with this rank's share of their bytes."""
     for value in values:
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and value.layout == torch.strided:
-            yield value, sharding.local(value).nbytes if sharding.is_dtensor(value) else value.nbytes // ranks
+            size = _bytes(sharding.local(value))
+            yield value, size if sharding.is_dtensor(value) else size // ranks
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return sum(part.nbytes for part in inner.parts(tensor)) if inner.has_inner(tensor) else tensor.nbytes

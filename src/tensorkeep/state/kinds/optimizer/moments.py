@@ -12,13 +12,16 @@ from torch.optim import LBFGS, Optimizer
 
 from tensorkeep.compat import sharding
 from tensorkeep.compat.sharding import Window
-from tensorkeep.format import paths
+from tensorkeep.format import paths, strides, tree
+from tensorkeep.format.boxes import Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
-from tensorkeep.state import leaves, sharded
+from tensorkeep.state import inner, leaves, sharded
 from tensorkeep.state.allocate import CPU, with_huge_pages
+from tensorkeep.state.kinds import subclass
 from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.tensor import has_memory
 
 if TYPE_CHECKING:
     from tensorkeep.state.matching import Matching
@@ -53,10 +56,20 @@ class Moments:
             # A rank without a part of the parameter never steps it, so a count there would go stale.
             if named.window and not named.window.count and not self._parameter.numel():
                 continue
-            if not self._has_shape(named, moments, place):
-                continue
+            if (old := self._resized_from(named, moments, place)) is None:
+                if not self._has_shape(named, moments, place):
+                    continue
+            elif all(_goes_with(old, stored) for stored in moments.values()):
+                self._matching.note(place, f"resized from {list(old)}, and any new moments are zero")
+            else:
+                self._matching.note(place, "starts afresh, since this optimizer's state cannot be resized")
+                moments = {}
             for key, stored in moments.items():
-                if key not in finishes or key in self._flat:
+                if key in finishes and key not in self._flat:
+                    continue
+                if old and isinstance(stored, Stored) and stored.shape and key != "step":
+                    finishes[key] = self._resized(named, key, stored, old, (*place, key))
+                else:
                     finishes[key] = self._moment(named, key, stored, (*place, key))
             for key, value in self._live.items():
                 if key not in finishes and self._matching.is_excluded((*place, key)):
@@ -74,6 +87,34 @@ class Moments:
             stored = self._matching.parameters.get(named.name)
             return stored.shape if stored else ()
         return named.window.shape if named.window else tuple(self._parameter.shape)
+
+    def _resized_from(self, named: NamedParameter, moments: Tree, place: Keys) -> Shape | None:
+        """The shape that the parameter had, if `resize` lets it have another now."""
+        resizing = self._matching.resizing
+        if not moments or not (resizing.allows(self._parameter, named.keys) or resizing.allows(None, place)):
+            return None
+        shapes = [m.shape for m in moments.values() if isinstance(m, Stored) and m.shape]
+        if original := self._matching.parameters.get(named.name):
+            old = original.shape
+        else:
+            # Factored moments each have some of its dimensions.
+            most = max(map(len, shapes), default=0)
+            old = tuple(map(max, zip(*(shape for shape in shapes if len(shape) == most), strict=True)))
+        return old if old != self._shape(named) and len(old) == len(self._shape(named)) else None
+
+    def _resized(self, named: NamedParameter, key: Hashable, stored: Stored, old: Shape, keys: Keys) -> Finish:
+        parameter, dtype = self._parameter, self._dtype(named, stored, keys)
+        shape = tuple(new if n == was else n for n, was, new in zip(stored.shape, old, self._shape(named), strict=True))
+        if named.window:
+            if key not in self._flat:
+                self._flat[key] = self._new_flat(named.window, dtype, self._device)
+            tensor = _cleared(self._flat[key], [named.window])
+        elif shape == parameter.shape:
+            tensor = torch.zeros_like(parameter, dtype=dtype, device=self._device)
+        else:
+            tensor = parameter.new_zeros(shape, dtype=dtype, device=self._device)
+        self._matching.fill(sharded.of_window(named.window, tensor) if named.window else tensor, stored, keys)
+        return lambda: tensor
 
     def _has_shape(self, named: NamedParameter, moments: Tree, place: Keys) -> bool:
         shape = self._shape(named)
@@ -95,6 +136,10 @@ class Moments:
 
     def _moment(self, named: NamedParameter, key: Hashable, stored: Any, keys: Keys) -> Finish:
         matching, parameter, device = self._matching, self._parameter, self._device
+        if isinstance(live := self._live.get(key), torch.Tensor):
+            leaves.check_form(live, keys)
+        if subclass.is_stored(stored):
+            return self._quantized(live, stored, keys)
         if not isinstance(stored, Stored):
             value = matching.allocator.value(stored, device)
             # A dense gradient cannot be added to the sparse momentum of an embedding that was sparse.
@@ -103,23 +148,22 @@ class Moments:
             return value
         matching.note_origin(stored, keys)
         dtype = stored.dtype if key == "step" else self._dtype(named, stored, keys)
-        live = self._live.get(key)
-        if isinstance(live, torch.Tensor):
-            leaves.check_form(live, keys)
-        if not (isinstance(live, torch.Tensor) and leaves.is_dense(live) and live.dtype == dtype and not live.is_meta):
+        if key == "step" and self._counts_on_device:
+            dtype = torch.float32
+        if not _can_hold(live, dtype):
             live = None
         if key == "step":
-            tensor = self._count(live, stored, keys)
+            tensor = self._count(live, stored, dtype, keys)
         elif named.window and stored.shape == named.window.shape:
             if key not in self._flat:
                 self._flat[key] = live if live is not None else self._new_flat(named.window, dtype, device)
             tensor = self._flat[key]
             matching.fill(sharded.of_window(named.window, tensor), stored, keys)
-        elif live is not None and live.shape == stored.shape:
+        elif live is not None and live.shape == stored.shape and self._has_strides(live, named, stored):
             tensor = live
             matching.fill(tensor, stored, keys)
-        elif stored.shape == self._shape(named) and leaves.is_dense(parameter) and not nn.parameter.is_lazy(parameter):
-            tensor = with_huge_pages(torch.empty_like(parameter, dtype=dtype, device=device))
+        elif self._is_like_parameter(named, stored):
+            tensor = with_huge_pages(_plain_like(parameter, dtype, device))
             matching.fill(tensor, stored, keys)
         elif stored.shape and sharding.is_dtensor(parameter):
             matching.allocator.check(stored)
@@ -129,10 +173,31 @@ class Moments:
             tensor = matching.allocator.tensor(stored, device, dtype)
         return lambda: tensor
 
-    def _count(self, live: torch.Tensor | None, stored: Stored, keys: Keys) -> torch.Tensor:
+    def _quantized(self, live: Any, stored: Composite, keys: Keys) -> Finish:
+        is_alike = isinstance(live, torch.Tensor) and type(sharding.local(live)).__name__ == stored.about["type"]
+        if is_alike and inner.has_inner(live):
+            return self._matching.restore(live, stored, keys)
+        made = subclass.create(stored, self._parameter, self._device, keys, self._matching)
+        return lambda: made
+
+    def _is_like_parameter(self, named: NamedParameter, stored: Stored) -> bool:
+        """Whether it had its parameter's shape and strides. It then takes the live one's, as a fused step needs."""
+        parameter, original = self._parameter, self._matching.parameters.get(named.name)
+        if nn.parameter.is_lazy(parameter) or not leaves.is_dense(parameter) or stored.shape != self._shape(named):
+            return False
+        return sharding.is_dtensor(parameter) or stored.strides == (original.strides if original else None)
+
+    def _has_strides(self, live: torch.Tensor, named: NamedParameter, stored: Stored) -> bool:
+        if sharding.is_dtensor(live):
+            return True
+        if not self._is_like_parameter(named, stored):
+            return strides.of(live) == stored.strides
+        return live.stride() == self._parameter.stride() or strides.of(live) == strides.of(self._parameter)
+
+    def _count(self, live: torch.Tensor | None, stored: Stored, dtype: torch.dtype, keys: Keys) -> torch.Tensor:
         device = self._device if self._counts_on_device else CPU
         if live is None or (live.shape, live.device) != (stored.shape, device) or self._matching.is_taken(live, stored):
-            return self._matching.allocator.tensor(stored, device)
+            return self._matching.allocator.tensor(stored, device, dtype)
         # A captured step holds on to this very tensor.
         self._matching.fill(live, stored, keys)
         return live
@@ -152,6 +217,27 @@ class Moments:
             return stored.dtype
         self._matching.note_conversion(stored, wanted, keys)
         return wanted
+
+
+def _can_hold(live: Any, dtype: torch.dtype) -> bool:
+    is_plain = isinstance(live, torch.Tensor) and leaves.is_dense(live) and not inner.has_inner(live)
+    return is_plain and live.dtype == dtype and has_memory(live)
+
+
+def _plain_like(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The moment of a subclass was stored as a plain tensor, and so it was one."""
+    if not inner.has_inner(parameter):
+        return torch.empty_like(parameter, dtype=dtype, device=device)
+    part = torch.empty(sharding.local(parameter).shape, dtype=dtype, device=device)
+    return sharding.as_shard_of(parameter, part) if sharding.is_dtensor(parameter) else part
+
+
+def _goes_with(shape: Shape, stored: Any) -> bool:
+    """Whether it has a value for each element, row or column of a parameter of `shape`, or just one."""
+    if not isinstance(stored, Stored):
+        return not any(tree.handles(leaf) for _, leaf in tree.leaves(stored))
+    is_alike = len(stored.shape) == len(shape) and all(n in (1, m) for n, m in zip(stored.shape, shape, strict=True))
+    return is_alike or not stored.shape
 
 
 def _cleared(flat: torch.Tensor, windows: list[Window]) -> torch.Tensor:
