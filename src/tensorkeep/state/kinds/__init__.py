@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.compat import sharding
+from tensorkeep.state.kinds.array import ArrayKind
 from tensorkeep.state.kinds.container import ContainerKind
 from tensorkeep.state.kinds.deepspeed import DeepSpeedKind
 from tensorkeep.state.kinds.generator import GeneratorKind
@@ -24,6 +25,7 @@ from tensorkeep.state.kinds.tensor import TensorKind
 KINDS: list[Kind] = [
     TensorKind(),
     ShardedKind(),
+    ArrayKind(),
     PerRankKind(),
     DeepSpeedKind(),
     ModuleKind(),

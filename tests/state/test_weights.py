@@ -1,0 +1,55 @@
+import json
+from math import inf, nan
+
+import pytest
+import torch
+from torch import nn
+
+import tensorkeep as tk
+from tests.state.subclasses import scaled
+
+
+class Wrapper:
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+def spoiled(value):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].weight.data[1, 2] = value
+    return model
+
+
+def with_scale(model):
+    weight = scaled(0)
+    weight.scale[1] = model[0].weight.detach()[1, 2]
+    return nn.ParameterList([nn.Parameter(weight, False)])
+
+
+def is_bad(state, root):
+    tk.save(state, root)
+    return json.loads((root / "manifest.json").read_text())["nan"]
+
+
+FORMS = {
+    "module": lambda model: model,
+    "object": Wrapper,
+    "state dict": lambda model: model.state_dict(),
+    "copies": lambda model: {name: p.detach().bfloat16() for name, p in model.named_parameters()},
+    "parameters": lambda model: list(model.parameters()),
+    "subclass": with_scale,
+}
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.CheckpointWarning")
+@pytest.mark.parametrize("form", FORMS)
+def test_weights_that_are_not_finite_are_seen_however_they_are_handed_over(root, form):
+    assert [is_bad({"x": FORMS[form](spoiled(v))}, root) for v in (1.0, nan, inf, -inf)] == [False, True, True, True]
+
+
+def test_masks_and_records_may_hold_any_value(root):
+    model = nn.Linear(4, 4)
+    model.register_buffer("causal", torch.full((4, 4), -inf).triu(1))
+    records = {"best": torch.tensor(inf), "losses": torch.tensor([1, nan]), "metrics": {"a": torch.full((2, 2), nan)}}
+    assert not is_bad({"model": model, "ema": Wrapper(model), **records}, root)
+    assert not is_bad({"model": Wrapper(model), "mask": torch.full((4, 4), -inf)}, root)
