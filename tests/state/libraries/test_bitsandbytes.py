@@ -1,4 +1,6 @@
 import copy
+import json
+import re
 
 import pytest
 import torch
@@ -57,14 +59,17 @@ def test_another_quantization_is_refused_untouched(root, stored, live, strict):
     assert_same(frozen(state), before)
 
 
-def test_a_skipped_weight_keeps_its_own_scales(root):
-    old, new = quantized("nf4 double", 0), quantized("nf4 double", 1)
+@pytest.mark.parametrize(
+    ("name", "part"), [("nf4 double", "weight.absmax"), ("nf4 double", "weight"), ("int8", "SCB"), ("int8", "weight")]
+)
+def test_a_weight_is_skipped_only_with_its_scales_as_the_error_advises(root, name, part):
+    old, new = quantized(name, 0), quantized(name, 1)
     tk.save({"model": old}, root)
-    with pytest.raises(tk.MismatchError, match=r'skip="model/0.weight\*"'):
-        tk.restore({"model": new}, root, skip="model/0.weight.absmax")
     wanted = copy.deepcopy(new.state_dict())
     wanted["0.bias"] = old[0].bias.detach()
-    tk.restore({"model": new}, root, skip="model/0.weight*")
+    with pytest.raises(tk.MismatchError, match="would not be restored whole") as caught:
+        tk.restore({"model": new}, root, skip=f"model/0.{part}")
+    tk.restore({"model": new}, root, skip=json.loads(re.search(r"skip=(.*) to leave", str(caught.value))[1]))
     assert_same(new.state_dict(), wanted)
 
 

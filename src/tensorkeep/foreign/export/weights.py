@@ -16,6 +16,7 @@ from tensorkeep.format import boxes, dtypes, header, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
+from tensorkeep.state.kinds import subclass
 
 Named = dict[str, OutputTensor]
 
@@ -51,6 +52,10 @@ def _named(node: Any, above: Keys) -> Named:
     left_out = []
     for keys, leaf in tree.leaves(node):
         name = keys[0] if above and len(keys) == 1 and type(keys[0]) is str else paths.join(keys)
+        if subclass.is_stored(leaf):
+            raise UnsupportedError(
+                f"safetensors cannot hold {name}, which is a {leaf.about['type']}. Export to torch, or leave it out."
+            )
         if not isinstance(leaf, OutputTensor):
             left_out.append(paths.join((*above, *keys)))
         elif name in found or name == header.RESERVED:

@@ -116,6 +116,8 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
             finishes[key] = _apart(value, stored[key], place, matching)
         else:
             finishes[key] = matching.restore(value, stored[key], place)
+    if scales:
+        bitsandbytes.check(view, stored, keys, matching.report.problems)
     # Some tools store a tied tensor under just one of its names.
     restored = {id(live[key]) for key in finishes if isinstance(live.get(key), torch.Tensor | Sharded)}
     for key in missing:
