@@ -36,7 +36,10 @@ def check(path, words, is_sharded):
     before, common = rows(new)[0], min(words, 7)
     with pytest.warns(tk.CheckpointWarning, match="resized"):
         tk.restore(new, path, resize="model/0.weight")
-    wanted = [torch.cat([weight[:common], before[common:]]), torch.cat([moment[:common], torch.zeros(words - common, 4)])]
+    wanted = [
+        torch.cat([weight[:common], before[common:]]),
+        torch.cat([moment[:common], torch.zeros(words - common, 4)]),
+    ]
     assert_same(rows(new), wanted)
 
 

@@ -48,7 +48,9 @@ def test_a_layer_that_was_quantized_from_other_weights_computes_the_same(root, n
         assert_same(new(batch()), old(batch()))
 
 
-@pytest.mark.parametrize(("stored", "live"), [("nf4", "nf4 double"), ("nf4 double", "nf4"), ("fp4 double", "nf4 double")])
+@pytest.mark.parametrize(
+    ("stored", "live"), [("nf4", "nf4 double"), ("nf4 double", "nf4"), ("fp4 double", "nf4 double")]
+)
 @pytest.mark.parametrize("strict", [True, False])
 def test_another_quantization_is_refused_untouched(root, stored, live, strict):
     tk.save({"model": quantized(stored, 0)}, root)

@@ -195,7 +195,7 @@ def test_sharded_moments_restore_in_one_process(on_two_ranks, name):
 @pytest.mark.parametrize("to", ["safetensors", "hf"])
 def test_an_export_never_drops_quantized_weights_and_its_advice_works(tmp_path, to):
     tk.save({"model": (model := quantized("int8", 1))}, tmp_path / "saved")
-    with pytest.raises(tk.UnsupportedError, match="Int8Tensor. Export to torch, or leave it out"):
+    with pytest.raises(tk.UnsupportedError, match=r"Int8Tensor\. Export to torch, or leave it out"):
         tk.export(tmp_path / "saved", tmp_path / "out", to=to)
     tk.export(tmp_path / "saved", tmp_path / "out", to=to, skip="*.weight")
     tk.export(tmp_path / "saved", tmp_path / "model.pt", to="torch")
