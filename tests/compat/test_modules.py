@@ -17,6 +17,7 @@ def test_a_module_still_has_its_tables():
     assert list(modules.parameters(norm)) == ["weight", "bias"]
     assert list(modules.buffers(norm)) == ["running_mean", "running_var", "num_batches_tracked", "scratch"]
     assert list(modules.persistent_buffers(norm)) == ["running_mean", "running_var", "num_batches_tracked"]
+    assert modules.unset_buffers(nn.BatchNorm1d(2, track_running_stats=False))[0] == "running_mean"
 
 
 def test_versions_still_travel_with_a_state_dict():

@@ -22,6 +22,8 @@ def a_dtensor_still_has_its_local_part(folder):
 
     assert sharding.is_dtensor(tensor)
     assert torch.equal(sharding.local(tensor), tensor.to_local())
+    made = sharding.as_shard_of(tensor, sharding.local(tensor).half())
+    assert (made.shape, made.dtype, made.placements) == ((4,), torch.half, tensor.placements)
     assert list(map(sharding.is_box, (Shard(0), _StridedShard(0, split_factor=2), Replicate()))) == [True, True, False]
 
 
