@@ -144,7 +144,7 @@ def _unflatten(about: About, parts: Parts, shape: Shape, like: Any) -> torch.Ten
     return made
 
 
-def _descendants(kind: type) -> Iterator[Any]:
+def _descendants(kind: type[Any]) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)

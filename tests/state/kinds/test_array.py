@@ -25,13 +25,13 @@ LIVE = {
 
 @pytest.mark.parametrize("name", LIVE)
 def test_an_array_is_filled_in_place_and_can_be_saved(tmp_path, name):
-    tk.save({"a": values(), "nested": [{"b": values() + 1}]}, tmp_path / "old")
+    tk.save({"a": values(), "nested": {"b": values() + 1}}, tmp_path / "old")
     (tmp_path / "b").mkdir()
     a, b = LIVE[name](tmp_path), LIVE[name](tmp_path / "b")
-    state = {"a": a, "nested": [{"b": b}]}
+    state = {"a": a, "nested": {"b": b}}
     tk.restore(state, tmp_path / "old")
     assert state["a"] is a
-    assert state["nested"][0]["b"] is b
+    assert state["nested"]["b"] is b
     assert_same([np.asarray(a), np.asarray(b)], [values(), values() + 1])
     tk.save(state, tmp_path / "new")
     assert_same(tk.load(tmp_path / "new"), tk.load(tmp_path / "old"))

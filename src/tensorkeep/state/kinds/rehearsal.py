@@ -39,7 +39,8 @@ class _NoCopies(TorchFunctionMode):
 
 def _stand_in(tensor: Any) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor):
-        made: torch.Tensor = type(tensor)(False, "meta", tensor.dtype)
+        kind: Any = type(tensor)
+        made: torch.Tensor = kind(False, "meta", tensor.dtype)
         return made
     hollow = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(hollow, False) if isinstance(tensor, nn.Parameter) else hollow
