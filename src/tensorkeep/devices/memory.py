@@ -20,9 +20,6 @@ Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
 _SAMPLE = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# The bits of infinity in the 16-bit floats. Anything above, with either sign, is a NaN.
-_INFINITY = {torch.float16: 0x7C00, torch.complex32: 0x7C00, torch.bfloat16: 0x7F80}
-_NUMPY = {torch.float32: "f4", torch.complex64: "f4", torch.float64: "f8", torch.complex128: "f8"}
 
 # Letting go of the GIL for fewer bytes costs more than the copy, and makes threads queue for it.
 _RELEASE_GIL_FROM = 1 << 16
@@ -123,16 +120,10 @@ def gather(tensor: torch.Tensor, start: int, into: memoryview, copy: Copy = copy
 
 
 def has_diverged(data: memoryview, dtype: torch.dtype, allows_minus_infinity: bool) -> bool:
-    """Whether there is a NaN or an infinity among the elements."""
-    if infinity := _INFINITY.get(dtype):
-        negative = 0x8000 + infinity + allows_minus_infinity
-        return bool(np.frombuffer(data, "i2").max() >= infinity or np.frombuffer(data, "u2").max() >= negative)
-    if dtype in _NUMPY:
-        numbers = np.frombuffer(data, _NUMPY[dtype])
-    elif dtypes.NAMES[dtype].startswith("float8"):
-        numbers = as_tensor(data, dtype).float().numpy()
-    else:
+    """Whether there is a NaN or an infinity among 8-bit floats, which the kernel does not search."""
+    if not dtypes.NAMES[dtype].startswith("float8"):
         return False
+    numbers = as_tensor(data, dtype).float().numpy()
     # A NaN is the largest, and is less than nothing.
     return not (numbers.max() < np.inf and (allows_minus_infinity or numbers.min() > -np.inf))
 

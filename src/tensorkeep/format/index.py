@@ -91,6 +91,10 @@ class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):
         at = self.number(start) * CHECKSUM_SIZE
         return (self.packing or self).checksums[at : at + CHECKSUM_SIZE]
 
+    def checksums_of(self, start: int, stop: int) -> bytes:
+        """Those of the chunks from byte `start` to `stop`, before packing, end to end."""
+        return self.checksums[self.number(start) * CHECKSUM_SIZE : (self.number(stop - 1) + 1) * CHECKSUM_SIZE]
+
     def stored(self, start: int, stop: int) -> tuple[int, int]:
         """Where the whole chunks from `start` to `stop` lie in the file as it is stored."""
         if self.packing is None:

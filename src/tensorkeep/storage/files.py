@@ -145,6 +145,17 @@ class LocalReader(_File):
         except OSError as error:
             raise _explain(error, "read", self._path) from error
 
+    def map_cached(self, start: int, stop: int) -> memoryview | None:
+        """A view of those bytes, if the file is in memory. Reading it raises SIGBUS should the file be cut short."""
+        if not self._is_cached or stop > self.size:
+            return None
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        with suppress(ValueError):
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            mapped = mmap.mmap(self._file.fileno(), skip + stop - start, flags, mmap.PROT_READ, offset=start - skip)
+            return memoryview(mapped)[skip:]
+        return None
+
     @cached_property
     def _is_cached(self) -> bool:
         # Of a file that the asker may not write, Linux says that all is there.

@@ -49,20 +49,6 @@ class Fetched:
         return self._data[start - self._start : stop - self._start]
 
 
-def read_cached(reader: Reader, start: int, checksum: bytes, into: memoryview) -> bool:
-    """Copy a chunk just once, from a file that is in memory, and verify it where it has landed.
-
-    False if the file is not in memory, or the chunk is damaged.
-    """
-    if not reader.read_cached(start, into):
-        return False
-    if xxhash.xxh3_128_digest(into) != checksum:
-        # Damaged bytes must not stay in a live tensor, where they would pass for weights.
-        into[:] = bytes(len(into))
-        return False
-    return True
-
-
 def scan(
     reader: Reader,
     pieces: Iterable[Piece],

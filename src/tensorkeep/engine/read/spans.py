@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import msgspec
 import torch
 
 from tensorkeep import devices
-from tensorkeep.devices import memory
+from tensorkeep.devices import kernel, memory
 from tensorkeep.devices.arena import allocate
 from tensorkeep.engine.read.buffers import PinnedBuffers
 from tensorkeep.errors import CorruptError
@@ -18,14 +18,12 @@ from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Shard
 from tensorkeep.format.tree import Read
 from tensorkeep.runtime.threads import cores, run_all
-from tensorkeep.storage import verified
+from tensorkeep.storage.files import LocalReader
 from tensorkeep.storage.store import PAGE, Reader
 from tensorkeep.storage.verified import Fetched, Scratch
 
 # Unpacking is work for the cores, and each thread holds two blocks.
 _UNPACK_THREADS = 16
-# For more tensors in a span, a system call for each costs more than a second copy.
-_MOST_STRAIGHT = 16
 # With this many more pinned buffers than threads, a thread reads on while a device copies what it has read.
 _AHEAD = 2
 
@@ -134,14 +132,16 @@ def read(
             if span.file not in readers:
                 readers[span.file] = open_file(span.file)
         reader, (start, stop) = readers[span.file], span.stored()
-        if not _read_straight(span, reader):
+        is_straight = all(wanted.is_straight for wanted in span.shards)
+        if not (is_straight and _copy_cached(span, reader)):
             with pinned.lend() if pinned else nullcontext() as lent:
                 # What goes to a device is in the pinned buffer, whether it is read or unpacked there.
                 room = (lent or unpacked.view) if span.is_packed else None
                 buffer = scratch.view if room else lent or scratch.view
                 fetched = Fetched(reader, start, stop, buffer, from_cache=span.shards[0].is_read)
                 with computing:
-                    _deliver(span, fetched, room, on_damage)
+                    if not (is_straight and _copy_straight(span, fetched.unchecked(start, stop))):
+                        _deliver(span, fetched, room, on_damage)
         progress(stop - start)
         with locks[span.file]:
             left[span.file] -= 1
@@ -164,19 +164,44 @@ def read(
             pinned.close()
 
 
-def _read_straight(span: Span, reader: Reader) -> bool:
-    """From a file that is in memory, chunks are copied just once, and verified where they have landed.
-
-    False if the span has to be read the ordinary way, which is also what reports damage.
-    """
-    if len(span.shards) > _MOST_STRAIGHT or not all(wanted.is_straight for wanted in span.shards):
+def _copy_cached(span: Span, reader: Reader) -> bool:
+    """From a file that is in memory, bytes are copied just once. False if the span has to be read."""
+    if not isinstance(reader, LocalReader):
         return False
-    for wanted in span.shards:
-        shard, (first, _, target) = wanted.shard, wanted.copies[0]
-        for low, high in index.chunks(max(first, span.start), min(wanted.stop, span.stop), shard.chunk):
-            if not verified.read_cached(reader, low, shard.checksum(low), target[low - first : high - first]):
+    # Only the compiled kernel survives a mapped file that fails.
+    if not kernel.HASH_ADDRESS:
+        return _copy_straight(span, None, reader.read_cached)
+    # An error is left to the read, which can say what it is.
+    with suppress(OSError):
+        return (data := reader.map_cached(span.start, span.stop)) is not None and _copy_straight(span, data)
+    return False
+
+
+def _copy_straight(span: Span, data: memoryview | None, fill: Callable[[int, memoryview], bool] | None = None) -> bool:
+    """Copy the span's bytes from `data`, or by `fill`, and verify them on the way, in one call of the kernel.
+
+    False if the span has to be delivered the ordinary way, which is also what reports damage.
+    """
+    if data is not None and len(data) != span.stop - span.start:
+        return False
+    jobs, expected, is_intact = list[kernel.Job](), [], False
+    try:
+        for wanted in span.shards:
+            shard, (first, _, whole) = wanted.shard, wanted.copies[0]
+            start, stop = max(first, span.start), min(wanted.stop, span.stop)
+            target = whole[start - first : stop - first]
+            if fill and not fill(start, target):
                 return False
-    return True
+            jobs.append(
+                (target, data and data[start - span.start : stop - span.start], start, shard.chunk, kernel.NO_SEARCH)
+            )
+            expected.append(shard.checksums_of(start, stop))
+        is_intact = kernel.run(jobs)[0] == expected
+    finally:
+        # Damaged bytes must not stay in a live tensor, where they would pass for weights.
+        for target, *_ in () if is_intact else jobs:
+            target[:] = bytes(len(target))
+    return is_intact
 
 
 def _deliver(span: Span, fetched: Fetched, room: memoryview | None, on_damage: OnDamage) -> None:

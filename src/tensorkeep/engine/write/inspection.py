@@ -4,11 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import xxhash
-
-from tensorkeep.devices import memory
-from tensorkeep.engine.write.layout import Block
-from tensorkeep.format import index
+from tensorkeep.devices import kernel, memory
+from tensorkeep.engine.write.layout import Block, Search
 
 
 class Inspection(NamedTuple):
@@ -18,17 +15,21 @@ class Inspection(NamedTuple):
 
 
 def inspect(block: Block, data: memoryview, sources: Sequence[memoryview | None] = ()) -> Inspection:
-    """All that is done to a chunk is done while it is in the core's cache. It comes from its source first, if any."""
-    base, checksums, has_nan = block.start, [], False
+    """In one call of the kernel. An extent's bytes are first copied from its source, if it has one."""
+    base, jobs = block.start, list[kernel.Job]()
+    left_to_torch: list[tuple[memoryview, Search]] = []
+
+    def add(start: int, stop: int, source: memoryview | None, chunk: int, watched: Search | None) -> None:
+        target, search = data[start - base : stop - base], watched and kernel.search_for(*watched)
+        if watched and not search:
+            left_to_torch.append((target, watched))
+        jobs.append((target, source, start, chunk, search or kernel.NO_SEARCH))
+
     for extent, source in itertools.zip_longest(block.extents, sources):
-        found, first = [], extent.start
-        for low, high in index.chunks(max(first, base), min(extent.stop, block.stop), extent.chunk):
-            chunk = data[low - base : high - base]
-            if source:
-                memory.copy_bytes(chunk, source[low - first : high - first])
-            found.append(xxhash.xxh3_128_digest(chunk))
-            if extent.watched and not has_nan:
-                has_nan = memory.has_diverged(chunk, *extent.watched)
-        checksums.append(b"".join(found))
-    small = (memory.has_diverged(data[low - base : high - base], *search) for low, high, search in block.watched)
-    return Inspection(checksums, has_nan or any(small))
+        start, stop = max(extent.start, base), min(extent.stop, block.stop)
+        add(start, stop, source and source[start - extent.start : stop - extent.start], extent.chunk, extent.watched)
+    for start, stop, watched in block.watched:
+        add(start, stop, None, 0, watched)
+    checksums, has_nan = kernel.run(jobs)
+    has_nan = has_nan or any(memory.has_diverged(part, *watched) for part, watched in left_to_torch)
+    return Inspection(checksums[: len(block.extents)], has_nan)

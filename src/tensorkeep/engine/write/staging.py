@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from tensorkeep import devices
-from tensorkeep.devices import memory
+from tensorkeep.devices import kernel, memory
 from tensorkeep.devices.arena import Arena, Slot
 from tensorkeep.devices.device import Marker, wait_for
 from tensorkeep.engine.write.frozen import FrozenBlocks, Known
@@ -130,13 +130,18 @@ class Staging:
         sources = [memory.bytes_of(tensors[extent.part], parts[extent.part].name) for extent in block.extents]
         if block.deferred and all(sources):
             return inspect(block, data, sources)
+        copies: list[kernel.Job] = []
         for extent, source in zip(block.extents, sources, strict=True):
             first, last = extent.start, extent.stop
             start, stop = first if first > base else base, last if last < block.stop else block.stop
             if source is not None:
-                memory.copy_bytes(data[start - base : stop - base], source[start - first : stop - first])
+                copies.append(
+                    (data[start - base : stop - base], source[start - first : stop - first], 0, 0, kernel.NO_SEARCH)
+                )
             else:
                 tensor = tensors[extent.part]
                 device = devices.of(tensor.device)
                 memory.gather(tensor, start - first, data[start - base : stop - base], device.copy_out)
+        if copies:
+            kernel.run(copies)
         return None
