@@ -63,7 +63,7 @@ def run(jobs: list[Job]) -> tuple[list[bytes], bool]:
 
     The compiled kernel raises `OSError` if a read-only source is a mapped file that can no longer be read.
     """
-    return _kernel.run(jobs, HASH_ADDRESS) if HASH_ADDRESS else run_in_python(jobs)  # type: ignore[no-any-return]
+    return _kernel.run(jobs, HASH_ADDRESS) if HASH_ADDRESS else run_in_python(jobs)
 
 
 # `None` unless the compiled kernel is in use.

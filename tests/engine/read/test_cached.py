@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.devices import kernel
 from tensorkeep.storage.files import LocalReader
 from tests.roots import file_of
 from tests.training import assert_same, flip
@@ -15,8 +16,14 @@ from tests.training import assert_same, flip
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked what it has cached")
 
 
+@pytest.fixture(autouse=True, params=["as installed", "with no compiler"])
+def install(request, monkeypatch):
+    if request.param == "with no compiler":
+        monkeypatch.setattr(kernel, "HASH_ADDRESS", None)
+
+
 def tensors(make):
-    """Some are read straight into place, and some are too many or too odd for that."""
+    """Some are read straight into place, and one is too odd for that."""
     small = {f"small {n}": make(100) for n in range(40)}
     return {"large": make(1_500_001), "strided": make(700, 1000).t(), **small, "last": make(600_000)}
 
