@@ -85,6 +85,25 @@ def test_dtype_casts_the_weights_and_not_integers_or_the_optimizer(spelling, ori
     assert list(values) == ["model", "optimizer"]
 
 
+@pytest.mark.parametrize("scale", ["weight_scale_inv", "weight_scale", "scales"])
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.int8])
+def test_dtype_leaves_quantized_weights_and_their_scales_alone(narrow, scale, root, out):
+    quantized = {"fc.weight": torch.ones(2, 2).to(narrow), f"fc.{scale}": torch.tensor([1.0001e-4])}
+    others = {"fc.bias": torch.ones(2), "norm.scale": torch.ones(2)}
+    tk.save({"model": quantized | others}, root)
+    with pytest.warns(tk.CheckpointWarning, match=f"Not cast.*model/fc.{scale}"):
+        tk.export(root, out, to="safetensors", only="model", dtype="bfloat16")
+    assert_same(load_file(out), quantized | {name: tensor.bfloat16() for name, tensor in others.items()})
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", ">u4", "u8"])
+def test_unsigned_arrays_load_safely(dtype, root, out):
+    tk.save({"keys": np.array([1, 60_000], dtype)}, root)
+    with pytest.warns(tk.CheckpointWarning, match="plainer"):
+        loaded = torch.load(tk.export(root, out, to="torch"), weights_only=True)["keys"]
+    assert (loaded.tolist(), loaded.itemsize) == ([1, 60_000], int(dtype[-1]))
+
+
 @pytest.mark.parametrize("to", ["safetensors", "torch"])
 def test_tensors_of_every_size_cross_the_batches(to, root, out, monkeypatch):
     monkeypatch.setattr(prefetch, "_BATCH", 256)

@@ -118,11 +118,11 @@ def test_import_replaces_only_when_forced_and_leaves_nothing_when_it_fails(root,
 
 
 def test_a_file_and_a_folder_on_s3_are_read(minio, tmp_path):  # noqa: F811
-    from tensorkeep.storage import Place
+    from tensorkeep.session.schemes import place_at
 
     url, values = minio.new_root(), frozen(nets.train(nets.make()))
     torch.save(values, tmp_path / "f.pt")
-    Place(url, minio.options).store.put("checkpoint.pt", (tmp_path / "f.pt").read_bytes())
+    place_at(url, minio.options).store.put("checkpoint.pt", (tmp_path / "f.pt").read_bytes())
     for path in (url, f"{url}/checkpoint.pt"):
         assert_same(tk.load(path, storage_options=minio.options), values)
 

@@ -60,7 +60,7 @@ def odd_values():
 
 
 @both_formats
-@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 5])
 def test_values_come_back_with_their_types_directly_and_imported(is_zip, protocol, tmp_path):
     values = {"tensors": odd_tensors(), "values": odd_values()}
     if is_zip:

@@ -16,9 +16,10 @@ def rebuild_call(
     return torch._utils._rebuild_tensor_v3, (*common, dtype)
 
 
-def storage_bytes(storage: torch.storage.TypedStorage) -> bytes:
+def storage_bytes(storage: torch.storage.TypedStorage | torch.UntypedStorage) -> bytes:
     """The bytes of a storage that a pickler meets in a tensor. The public `untyped()` warns."""
-    return torch.empty(0, dtype=torch.uint8).set_(storage._untyped_storage).numpy().tobytes()
+    untyped = storage if isinstance(storage, torch.UntypedStorage) else storage._untyped_storage
+    return torch.empty(0, dtype=torch.uint8).set_(untyped).numpy().tobytes()
 
 
 def dcp_location(file: str, offset: int, length: int) -> object:

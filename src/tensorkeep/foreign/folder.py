@@ -67,7 +67,7 @@ class ForeignFolder:
                 return safetensors_file.read(file, self.cursor)
             if head.startswith(torch_file.ZIP_MAGIC):
                 return torch_file.read_zip(file, file.where, self.cursor)
-            if torch_file.LEGACY_MAGIC in head:
+            if torch_file.is_legacy(head):
                 return torch_file.read_legacy(file, self.cursor)
         if (file.size < 16 and not head.decode("latin1").strip().isprintable()) or not head:
             raise CorruptError(f"{file.where} is {'cut short' if head else 'empty'}: it has {file.size} bytes")

@@ -1,6 +1,7 @@
 """Pickles, parsed and never run: a name stays a name, and a call is only written down."""
 
 import pickletools
+import re
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
@@ -10,6 +11,7 @@ _LITERALS = {
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+_STORAGE_ID = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '([\w:]+)', (\d{1,19})(, None)?\)")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ def _name(module: str, name: str) -> Name:
     # Protocol 2, which torch writes, has Python 2's names. NumPy 2 has moved its core.
     module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module).replace("numpy._core", "numpy.core")
     return Name(f"{module}.{name}")
+
+
+def _storage_id(text: str) -> tuple[Any, ...]:
+    """Protocol 0 has only text for an id, and so torch's tuple is written as it prints."""
+    if not (match := _STORAGE_ID.fullmatch(text)):
+        raise ValueError("its pickle refers to something outside it that is no storage")
+    return "storage", Name(match[1]), match[2], match[3], int(match[4])
 
 
 def parse(stream: IO[bytes]) -> Parsed:
@@ -111,8 +120,8 @@ def parse(stream: IO[bytes]) -> Parsed:
             case "OBJ":
                 target, *args = take()
                 stack.append(Call(target, tuple(args)))
-            case "BINPERSID":
-                outside.append(stack.pop())
+            case "BINPERSID" | "PERSID" as name:
+                outside.append(stack.pop() if name == "BINPERSID" else _storage_id(arg))
                 stack.append(Call(OUTSIDE, outside[-1]))
             case "POP" | "POP_MARK" as name:
                 take(1 if name == "POP" else None)

@@ -18,7 +18,7 @@ from tensorkeep.foreign.interpret import interpret
 from tensorkeep.foreign.regions import Cursor, FileRegion, Region, RegionStream, Slice
 
 ZIP_MAGIC = b"PK\x03\x04"
-LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 # The header before each member of an archive. It ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -87,6 +87,11 @@ def read_zip(archive: Region, where: str, cursor: Cursor) -> Any:
         _check_order(regions.contents(member("byteorder"), where, cursor) == b"little", where)
     parsed = pickles.parse(io.BytesIO(regions.contents(member("data.pkl"), where, cursor)))
     return interpret(parsed, _storages(lambda key: member(f"data/{key}")))
+
+
+def is_legacy(head: bytes) -> bool:
+    # Protocols 0 and 1 spell a long number in decimal.
+    return _LEGACY_MAGIC.to_bytes(10, "little") in head or head.startswith(b"L%d" % _LEGACY_MAGIC)
 
 
 def read_legacy(file: FileRegion, cursor: Cursor) -> Any:

@@ -39,17 +39,19 @@ class _Pickler(pickle.Pickler):
         return serialization.rebuild_call(_Storage(obj), shape, tensors.contiguous_strides(shape), dtype)
 
     def persistent_id(self, obj: Any) -> Any:
+        dtype: torch.dtype | None
         if isinstance(obj, _Storage):
             dtype, size = obj.item.dtype, obj.item.size
             self.storages.append(obj.item)
-        elif isinstance(obj, torch.storage.TypedStorage):
+        elif isinstance(obj, torch.storage.TypedStorage | torch.UntypedStorage):
             data = serialization.storage_bytes(obj)
-            dtype, size = obj.dtype, len(data)
+            # The newer dtypes have no typed storage.
+            dtype, size = getattr(obj, "dtype", None), len(data)
             self.storages.append(data)
         else:
             return None
         key = str(len(self.storages) - 1)
-        if dtype not in _STORAGE_NAMES:
+        if dtype is None or dtype not in _STORAGE_NAMES:
             return "storage", torch.UntypedStorage, key, "cpu", size
         return "storage", getattr(torch, _STORAGE_NAMES[dtype]), key, "cpu", size // dtype.itemsize
 

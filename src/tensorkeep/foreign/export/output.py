@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Self
 from tensorkeep.errors import StorageError
 from tensorkeep.format import manifest
 from tensorkeep.runtime.threads import ThreadGroup, Workers
-from tensorkeep.storage.files import explained, flush
+from tensorkeep.storage.files import explained, flush, takes_any_order
 from tensorkeep.storage.local import LocalStore
 
 _SYNC_EVERY = 1 << 25
@@ -60,11 +60,13 @@ class _SyncingFile(io.FileIO):
     def __init__(self, path: Path, syncer: Background) -> None:
         super().__init__(path, "x")
         self._syncer, self._unsynced = syncer, 0
+        # Some mounts of a bucket end the upload at the first sync.
+        self._can_sync = takes_any_order(self.fileno())
 
     def write(self, data: Any, /) -> int:
         count = super().write(data)
         self._unsynced += count
-        if self._unsynced >= _SYNC_EVERY and self._syncer.is_idle:
+        if self._can_sync and self._unsynced >= _SYNC_EVERY and self._syncer.is_idle:
             self._syncer.start(self._sync)
             self._unsynced = 0
         return count

@@ -19,7 +19,7 @@ from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 from tensorkeep.state.selection import Patterns, Selection
-from tensorkeep.storage import Location
+from tensorkeep.storage.place import Location
 
 Target = Literal["safetensors", "hf", "torch", "dcp"]
 # Is given the number of bytes to come, and yields the call that counts them.

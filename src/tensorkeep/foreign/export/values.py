@@ -1,6 +1,7 @@
 """A stored tree as other tools want it: in the dtype asked for, with only the types that torch loads safely."""
 
 import datetime as dt
+import re
 from collections import Counter, OrderedDict
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from tensorkeep.engine.read import restore
 from tensorkeep.engine.read.source import Source
 from tensorkeep.foreign.export.prefetch import OutputTensor
-from tensorkeep.format import composite, paths, tree
+from tensorkeep.format import composite, dtypes, paths, tree, typed
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
@@ -23,6 +24,8 @@ from tensorkeep.state.selection import HOLE
 _SAFE = (type(None), bool, float, complex, str, torch.Size, torch.dtype, torch.device)
 # The longest int that the safe unpickler has an opcode for.
 _INT_BITS = 2032
+_NARROW = {dtype for dtype in dtypes.NAMES if dtype.itemsize == 1} - {torch.bool}
+_SCALE = re.compile(r"(^|_)(scales?|SCB)($|_)")
 
 
 def with_tensors(stored: Tree, dtype: torch.dtype | None) -> Tree:
@@ -30,16 +33,36 @@ def with_tensors(stored: Tree, dtype: torch.dtype | None) -> Tree:
     # Tied tensors are one object, which a pickle keeps so.
     tensor = cache(OutputTensor)
 
-    def convert(node: Any, dtype: torch.dtype | None) -> Any:
+    uncast: list[str] = []
+
+    def convert(node: Any, keys: Keys, dtype: torch.dtype | None) -> Any:
         if isinstance(node, Stored):
             return tensor(node, dtype if dtype and node.dtype.is_floating_point else node.dtype)
         if (items := tree.children(node)) is None:
             return None if node is HOLE else node
         is_optimizer = isinstance(node, dict) and ("param_groups" in node or _has_only_state(node))
-        return tree.like(node, [(key, convert(item, None if is_optimizer else dtype)) for key, item in items])
+        dtype = None if is_optimizer else dtype
+        kept = _quantized(node) if dtype and isinstance(node, dict) else {}
+        uncast.extend(paths.join((*keys, key)) for key in kept if node[key].dtype.is_floating_point)
+        return tree.like(node, [(k, convert(item, (*keys, k), None if k in kept else dtype)) for k, item in items])
 
-    converted: Tree = convert(stored, dtype)
+    converted: Tree = convert(typed.plain(stored), (), dtype)
+    if uncast:
+        log.warn(f"Not cast, since they are quantized weights and their scales: {log.some(uncast, 5)}.")
     return converted
+
+
+def _quantized(node: Tree) -> dict[str, None]:
+    """The names of weights of one byte that have scales beside them, and of those scales."""
+    names = [key for key, item in node.items() if type(key) is str and isinstance(item, Stored)]
+    narrow = {key: key.rpartition(".")[0] for key in names if node[key].dtype in _NARROW}
+    layers, scales = set(narrow.values()), {}
+    for key in names:
+        layer, _, last = key.rpartition(".")
+        if layer in narrow or last.endswith("_scale_inv") or (layer in layers and _SCALE.search(last)):
+            scales[key] = layer
+    scaled = set(scales.values())
+    return dict.fromkeys([*(key for key, layer in narrow.items() if layer in scaled), *scales])
 
 
 def _has_only_state(node: Tree) -> bool:
