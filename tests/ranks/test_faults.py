@@ -1,6 +1,7 @@
 """One rank goes wrong. The others hear of it, nothing is committed, and the last good checkpoint stays."""
 
 import os
+import pickle
 import resource
 import signal
 from contextlib import chdir, contextmanager
@@ -80,7 +81,10 @@ def a_rank_cannot_write(folder):
                 ckpt.wait()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert isinstance(future.exception(), tk.RankError) != is_rank(1)
+        error = future.exception()
+        assert isinstance(error, tk.RankError) != is_rank(1)
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy)) == (type(error), str(error))
     dist.barrier()
     assert os.listdir(folder / "full") == ["checkpoint_10"]
 

@@ -45,7 +45,16 @@ def _error_type(kind: str) -> type[RankError]:
     original = getattr(errors, kind, RankError)
     if issubclass(RankError, original):
         return RankError
-    return type(kind, (original, RankError), {"__module__": errors.__name__})
+
+    def reduce(error: RankError) -> tuple[Any, ...]:
+        # Pickle would look the class up by its name, and find the original.
+        return _relayed, (kind, *error.args), vars(error)
+
+    return type(kind, (original, RankError), {"__module__": errors.__name__, "__reduce__": reduce})
+
+
+def _relayed(kind: str, *args: object) -> RankError:
+    return _error_type(kind)(*args)
 
 
 def in_time(work: Callable[[], Reply], timeout: float) -> Reply:
@@ -208,7 +217,7 @@ class Exchange:
         while not self._store.check([key]):
             if failure := self._read_failure():
                 self._failure = failure
-                raise _error_type(failure.kind)(failure.text)
+                raise _relayed(failure.kind, failure.text)
             waited = time.monotonic() - start
             if waited > self._timeout:
                 self._post(self._timed_out())
