@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from tensorkeep.api.converting import export
     from tensorkeep.api.functions import load, restore, save
     from tensorkeep.api.listing import checkpoints, open
+    from tensorkeep.api.types import register_type
     from tensorkeep.data import resumable
     from tensorkeep.run.keep import Best, Last, MultipleOf
+    from tensorkeep.state.kinds.config import Config
     from tensorkeep.state.wrappers import PerRank
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointWarning",
     "Checkpointer",
+    "Config",
     "CorruptError",
     "Last",
     "MismatchError",
@@ -50,6 +53,7 @@ __all__ = [
     "export",
     "load",
     "open",
+    "register_type",
     "restore",
     "resumable",
     "save",
@@ -62,8 +66,10 @@ _HOMES = {
     "api.checkpointer": ("Checkpointer",),
     "api.converting": ("export",),
     "api.listing": ("checkpoints", "open"),
+    "api.types": ("register_type",),
     "run.keep": ("Best", "Last", "MultipleOf"),
     "data": ("resumable",),
+    "state.kinds.config": ("Config",),
     "state.wrappers": ("PerRank",),
 }
 

@@ -3,11 +3,13 @@ import dataclasses
 import datetime as dt
 import enum
 import pathlib
+import resource
 import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -80,6 +82,7 @@ def test_any_value_comes_back_with_its_types_order_and_bits(value):
 
 
 TAGS = [*scalars.READ, "list", "set", "dict", "deque", "Counter", "OrderedDict", "defaultdict", "composite", "tensor"]
+TAGS += ["object"]
 MALFORMED = st.recursive(
     st.sampled_from(
         [None, True, -1, 2**62, 0.5, b"", b"\xff" * 8, "", "O", "f8", "Path", "../x", "2020-01-01", {}, []]
@@ -217,11 +220,46 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.filterwarnings("ignore:A save of this state will be refused")
 def test_anything_else_is_refused_by_the_save_call_with_its_path(name, root):
     with tk.Checkpointer(root, {"extra": [0, {"odd": REFUSED[name]()}]}) as ckpt:
         with pytest.raises(tk.UnsupportedError, match="extra/1/odd"):
             ckpt.save(1)
         assert not list(root.glob("*"))
+
+
+def test_a_refusal_lists_every_offender_and_names_register_type(root):
+    state = {"a": object(), "fine": 1, "b": [print, {"c": Settings()}], "d": torch.empty(1, device="meta")}
+    with pytest.raises(tk.UnsupportedError, match="register_type") as refused:
+        tk.save(state, root)
+    assert [line.split()[0] for line in str(refused.value).splitlines()[:-1]] == ["4", "a", "b/0", "b/1/c", "d"]
+
+
+def doubled(value, times, pair):
+    for _ in range(times):
+        value = pair(value)
+    return value
+
+
+HUGE = {
+    "bytes": lambda: [bytes(1 << 20)] * 8000,
+    "text": lambda: dict.fromkeys(range(8000), "é" * (1 << 20)),
+    "bytearrays": lambda: [bytearray(1 << 20)] * 8000,
+    "numbers": lambda: [[0.5] * 100_000] * 100_000,
+    "lists of lists": lambda: doubled([1], 60, lambda item: [item, item]),
+    "dicts of dicts": lambda: doubled({}, 60, lambda item: {"a": item, "b": item}),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_few_references_that_stand_for_gigabytes_are_refused_without_that_memory(name, root):
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30), limits[1]))
+    try:
+        with pytest.raises(tk.UnsupportedError, match="more than 512 MiB"):
+            tk.save({"value": HUGE[name]()}, root)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def nested(depth, wrap):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.released import samples
+from tests.released import samples, samples_2
 from tests.training import assert_same, frozen
 
 
@@ -41,3 +41,11 @@ def test_a_run_resumes_in_the_middle_of_its_pass(folder):
     assert (restored.step, restored.checkpoint.metrics, restored.inexact) == (3, {"loss": 0.5}, [])
     assert [samples.step(resumed, batch) for batch in resumed["data"]] == steps[3:]
     assert_same(frozen(resumed | {"data": None}), frozen(calm | {"data": None}))
+
+
+def test_objects_open_and_are_restored():
+    path, stored = Path(__file__).parent / "version-2" / "objects", samples_2.objects(3)
+    assert_same(tk.load(path), stored | {"dataclass": vars(stored["dataclass"])})
+    live = samples_2.objects(0)
+    assert tk.restore(live, path).inexact == []
+    assert_same(live, stored)

@@ -89,6 +89,7 @@ class Restored:
         unexpected: The paths that are stored in an entry of the state, which does not have them.
         skipped: The paths that `only` or `skip` left out, or that are stored beside the state's entries.
         inexact: The paths that were restored, but from which the run cannot continue bit for bit.
+        changed: The paths in a `tk.Config` at which the stored value is not the live one.
 
     Example:
         >>> restored = ckpt.restore(strict=False)
@@ -101,6 +102,7 @@ class Restored:
     unexpected: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.checkpoint is not None
@@ -110,5 +112,5 @@ def as_restored(outcome: "Outcome | None") -> Restored:
     if outcome is None:
         return Restored()
     checkpoint, report = Checkpoint(outcome.reader), outcome.report
-    lists = report.missing, report.unexpected, report.skipped, list(report.inexact)
+    lists = report.missing, report.unexpected, report.skipped, list(report.inexact), list(report.changed)
     return Restored(checkpoint.step or 0, checkpoint, *lists)

@@ -29,7 +29,7 @@ from tensorkeep.session.takeover import Tenant
 from tensorkeep.session.tracker import Tracker
 from tensorkeep.state import given, survey
 from tensorkeep.state.allocate import MapLocation
-from tensorkeep.state.capture import Overlap
+from tensorkeep.state.capture import Overlap, warn_of_refusals
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.state.steps import StepWatcher
 from tensorkeep.storage.place import Location, Place, is_same
@@ -123,6 +123,7 @@ class Checkpointer:
         self._steps = StepWatcher(partial(Checkpointer._warm, weakref.proxy(self)))
         self._steps.watch(survey.optimizers(state))
         given.remember(entry for _, entry in survey.entries(state))
+        warn_of_refusals(state)
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:
             weakref.finalize(self, self._pacer.signals.close).atexit = False
@@ -144,6 +145,7 @@ class Checkpointer:
         self._state.update(entries)
         given.remember(entry for _, entry in survey.entries(entries))
         self._steps.watch(survey.optimizers(self._state))
+        warn_of_refusals(entries)
 
     @interrupts.held()
     def save(

@@ -11,12 +11,12 @@ import torch
 from tensorkeep.cli import leaves
 from tensorkeep.engine.read import restore
 from tensorkeep.engine.read.source import Source
-from tensorkeep.format import merge, paths, tree
-from tensorkeep.format.composite import Composite
+from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.selection import Patterns, Selection
+from tensorkeep.state.visits import form
 
 _BATCH = 1 << 26
 _SLICE = 1 << 20
@@ -76,7 +76,7 @@ class Comparison:
         )
         for keys, old_parts, new_parts in zip(batch, olds, news, strict=True):
             old, new = self._old[keys], self._new[keys]
-            if _form(old) == _form(new) and all(map(torch.equal, map(_bytes, old_parts), map(_bytes, new_parts))):
+            if form(old) == form(new) and all(map(torch.equal, map(_bytes, old_parts), map(_bytes, new_parts))):
                 continue
             change = Change(paths.join(keys), "changed", _text(old), _text(new))
             if isinstance(old, Stored) and isinstance(new, Stored) and old.shape == new.shape and old.size:
@@ -84,12 +84,6 @@ class Comparison:
                 with suppress(NotImplementedError):
                     change.fraction, change.max_abs, change.relative = _measure(old_parts[0], new_parts[0])
             yield change
-
-
-def _form(leaf: Any) -> bytes:
-    """All of a leaf but its tensors' bytes."""
-    about = (leaf.kind, leaf.about) if isinstance(leaf, Composite) else None if isinstance(leaf, Stored) else leaf
-    return merge.encode((about, [(part.dtype, part.shape) for part in tree.handles(leaf)]))
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

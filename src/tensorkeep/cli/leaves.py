@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkeep.format import composite, dtypes, paths, tree
 from tensorkeep.format.paths import Keys
+from tensorkeep.format.typed import Typed
 from tensorkeep.runtime import log
 from tensorkeep.state.selection import HOLE
 
@@ -49,7 +50,8 @@ def rows(node: Any, indent: str = "") -> Iterator[list[object]]:
         branch, below = ("└─ ", "   ") if position == len(items) else ("├─ ", "│  ")
         name = indent + branch + paths.escape(key)
         if tree.children(item) is not None and item:
-            yield [name, log.size_text(total) if (total := size(item)) else "", ""]
+            kind = item.name if type(item) is Typed else ""
+            yield [name, log.size_text(total) if (total := size(item)) else "", kind]
             yield from rows(item, indent + below)
         elif "size" in (leaf := describe(item)):
             lossy = f"  lossy: {leaf['codec']}" if "codec" in leaf else ""

@@ -1,6 +1,5 @@
 """OmegaConf's configs as plain data and back. The library is used only where the program has imported it."""
 
-import enum
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -22,12 +21,18 @@ def is_config(value: object) -> bool:
 
 def to_data(config: Any) -> Any:
     """Interpolations and missing values stay the text that they are."""
-    return tree.transform(library().OmegaConf.to_container(config, resolve=False), _escaped)
+    return _escaped(library().OmegaConf.to_container(config, resolve=False), config)
 
 
-def _escaped(leaf: Any) -> Any:
-    # A "???" that is meant as text comes as a subclass of str.
-    return f"\\{leaf}" if isinstance(leaf, str) and type(leaf) is not str and not isinstance(leaf, enum.Enum) else leaf
+def _escaped(data: Any, config: Any) -> Any:
+    """`to_container` drops the backslash of a "???" that is meant as text. OmegaConf 2.3 has no such escape."""
+    api = library().OmegaConf
+    for key, item in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        if isinstance(item, dict | list):
+            _escaped(item, config[key])
+        elif isinstance(item, str) and item.lstrip("\\") == "???" and not api.is_missing(config, key):
+            data[key] = f"\\{item}" if api.create([f"\\{item}"])[0] == item else item
+    return data
 
 
 def take_apart(config: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,9 +1,12 @@
 """The values without children that MessagePack has no type for, each as a tag and a few fields."""
 
 import datetime as dt
+import decimal
 import errno
 import pathlib
+import uuid
 import zoneinfo
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +23,13 @@ _PATHS: dict[str, Any] = {
 }
 # Of NumPy's dtypes, those that their `str` describes in full.
 _PLAIN_KINDS = "biufcmMSU"
+# What a `defaultdict` may have as its factory.
+FACTORIES: dict[str | None, Any] = {None: None} | {
+    kind.__name__: kind
+    for kind in (list, tuple, set, frozenset, dict, Counter, OrderedDict, deque, int, float, complex, bool, str, bytes)
+}
+# The tags that format version 2 has added.
+NEWER = frozenset({"uuid", "decimal"})
 
 
 def _bytes(text: str) -> bytes:
@@ -88,6 +98,8 @@ _WRITE: dict[type, Callable[[Any], list[Any]]] = {
     torch.dtype: lambda v: ["dtype", dtypes.NAMES[v]],
     torch.device: lambda v: ["device", str(v)],
     TorchVersion: lambda v: ["version", str(v)],
+    uuid.UUID: lambda v: ["uuid", v.bytes],
+    decimal.Decimal: lambda v: ["decimal", str(v)],
 }
 
 READ: dict[str, Callable[..., Any]] = {
@@ -105,6 +117,8 @@ READ: dict[str, Callable[..., Any]] = {
     "dtype": dtypes.named,
     "device": lambda text: torch.device(str(text)),
     "version": TorchVersion,
+    "uuid": lambda data: uuid.UUID(bytes=bytes(memoryview(data))),
+    "decimal": lambda text: decimal.Decimal(str(text)),
     "numpy": _from_numpy,
     "numpy.dtype": _numpy_dtype,
 }

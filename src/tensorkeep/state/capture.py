@@ -12,12 +12,15 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
+from tensorkeep.runtime import log
 from tensorkeep.state import fence, stale
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.leaves import Leaf, Leaves
 from tensorkeep.state.survey import Survey
 
 Overlap = Literal["none", "optimizer", "all"]
+
+_LIMIT = METADATA_LIMIT // 2
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,24 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
     stale.warn(survey)
     # A save from a closure or a hook has passed the fence already.
     walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap)
-    encoded = values.encode({**state, **survey.implied} if survey.implied else state, walk.visit)
-    if len(encoded) > METADATA_LIMIT // 2:
-        raise UnsupportedError(
-            "The state's plain values take more than 512 MiB. Put large data in tensors or NumPy arrays."
-        )
+    encoder = values.Encoder(walk.visit, _LIMIT)
+    encoded = encoder.encode({**state, **survey.implied} if survey.implied else state)
     tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
     states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
-    version = max(walk.version, getattr(walk.leaves, "version", 1))
+    version = max(encoder.version, walk.version, getattr(walk.leaves, "version", 1))
     given = values.encode(walk.given, lambda value, _: value) if walk.given else None
     return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)
+
+
+def warn_of_refusals(state: Mapping[Any, Any]) -> None:
+    """Say now what a save would refuse. It is no error yet: a program may only restore, or replace those values first.
+
+    No object is asked for its state: that may take all ranks, or much time, or not be ready yet.
+    """
+    try:
+        values.Encoder(lambda value, keys: kind_of(value).check(value, keys), _LIMIT).encode(dict(state))
+    except UnsupportedError as error:
+        log.warn(f"A save of this state will be refused. {error}")
 
 
 class Capture:

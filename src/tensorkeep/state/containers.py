@@ -1,16 +1,17 @@
 """The user's own containers and records: looking into them, and putting restored values in."""
 
-import copy
 import enum
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.format import tree, values
+from tensorkeep.format import records, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.state.selection import HOLE
+
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def stored_key(key: Any) -> Any:
@@ -18,18 +19,16 @@ def stored_key(key: Any) -> Any:
 
 
 def children(node: Any) -> Iterable[tuple[Hashable, Any]]:
-    """The keys and items of a container or record. Plain scalars in a sequence are left out if it has nothing else."""
-    return tree.children(values.fields(node) or (tuple(node) if isinstance(node, tuple) else node)) or ()
-
-
-def holds(node: Any, wanted: Callable[[Any], bool]) -> bool:
-    """Whether a value that `wanted` accepts is anywhere in the container `node`."""
-    return any(wanted(item) or holds(item, wanted) for _, item in children(node))
+    """The keys and items of a container or record, without plain scalars."""
+    items = tree.children(records.fields(node) or (tuple(node) if isinstance(node, tuple) else node)) or ()
+    return [(key, item) for key, item in items if type(item) not in SCALARS]
 
 
 def at(node: Any, keys: Keys) -> Any:
     """The stored value for the live one at `keys`, or `HOLE`."""
     for key in map(stored_key, keys):
+        if node is HOLE:
+            break
         if isinstance(node, dict):
             node = node.get(key, HOLE)
         else:
@@ -48,14 +47,6 @@ def typed_keys(template: Any) -> dict[Hashable, Hashable]:
 
 def sequence(kind: Any, items: list[Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_fields") else tree.like(kind, enumerate(items))
-
-
-def set_fields(record: Any, fields: dict[str, Any]) -> Any:
-    if getattr(getattr(record, "__dataclass_params__", None), "frozen", False):
-        record = copy.copy(record)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
-    return record
 
 
 def overwrite(live: Any, value: Any) -> Any:

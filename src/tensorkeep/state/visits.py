@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from tensorkeep.format import boxes, merge, paths, tree
+from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
@@ -83,7 +83,7 @@ class Visits:
             matching.report.problems[names[1]] = f"is the same object as {names[0]}, but is stored with other values"
         for one, other in pairs or ():
             if one != other:
-                matching.tie(names, (one, other), [boxes.whole(one.shape)])
+                matching.tie(names, (one, other))
 
 
 def _tensor_pairs(first: Any, second: Any, is_whole: bool) -> list[tuple[Stored, Stored]] | None:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensorkeep.errors import CorruptError, UnsupportedError
-from tensorkeep.format import composite, paths, values
+from tensorkeep.format import composite, paths, typed, values
 
 
 class MSGPackSerializer:
@@ -21,7 +21,7 @@ class MSGPackSerializer:
         """Encode a value as bytes.
 
         Args:
-            obj: Plain values, nested in any way. Dataclasses, named tuples and enums become their plain data.
+            obj: Plain values, nested in any way. Records, named tuples and enums become their plain data.
 
         Raises:
             UnsupportedError: It holds a tensor, an array, a generator, or an object that has no plain form.
@@ -39,7 +39,7 @@ class MSGPackSerializer:
             CorruptError: The bytes are no such message.
             UnsupportedError: The message names a dtype that this torch lacks.
         """
-        return values.decode(buf, _no_tensor, "The message")
+        return typed.plain(values.decode(buf, _no_tensor, "The message"))
 
 
 def _only_plain(value: Any, keys: paths.Keys) -> Any:

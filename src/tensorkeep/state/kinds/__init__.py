@@ -7,15 +7,19 @@ import numpy as np
 
 from tensorkeep.compat import sharding
 from tensorkeep.state.kinds.array import ArrayKind
+from tensorkeep.state.kinds.config import ConfigKind
 from tensorkeep.state.kinds.container import ContainerKind
 from tensorkeep.state.kinds.deepspeed import DeepSpeedKind
 from tensorkeep.state.kinds.generator import GeneratorKind
 from tensorkeep.state.kinds.kind import Kind
 from tensorkeep.state.kinds.loader import BareLoaderKind, LoaderKind
 from tensorkeep.state.kinds.module import ModuleKind
+from tensorkeep.state.kinds.omega import OmegaConfKind
 from tensorkeep.state.kinds.optimizer import OptimizerKind
 from tensorkeep.state.kinds.per_rank import PerRankKind
 from tensorkeep.state.kinds.plain import EnumKind, PlainKind
+from tensorkeep.state.kinds.record import RecordKind
+from tensorkeep.state.kinds.registered import RegisteredKind
 from tensorkeep.state.kinds.scheduler import SchedulerKind
 from tensorkeep.state.kinds.sharded import ShardedKind
 from tensorkeep.state.kinds.stateful import StatefulKind
@@ -23,10 +27,13 @@ from tensorkeep.state.kinds.tensor import TensorKind
 
 # The first that matches counts, so a special kind stands above the general one.
 KINDS: list[Kind] = [
+    RegisteredKind(),
     TensorKind(),
     ShardedKind(),
     ArrayKind(),
     PerRankKind(),
+    ConfigKind(),
+    OmegaConfKind(),
     DeepSpeedKind(),
     ModuleKind(),
     OptimizerKind(),
@@ -36,6 +43,7 @@ KINDS: list[Kind] = [
     BareLoaderKind(),
     GeneratorKind(),
     EnumKind(),
+    RecordKind(),
     ContainerKind(),
     PlainKind(),
 ]

@@ -1,21 +1,20 @@
-"""Dicts, lists and records. The objects and tensors in them are restored in place, and other data is replaced."""
+"""Dicts and lists. The objects and tensors in them are restored in place, and other data is replaced."""
 
 from __future__ import annotations
 
-import argparse
-import copy
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
-from tensorkeep.format import paths, tree, values
+from tensorkeep.format import paths, tree, typed
 from tensorkeep.format.paths import Keys
+from tensorkeep.format.typed import Typed
+from tensorkeep.format.values import NESTING_LIMIT
 from tensorkeep.state import containers
 from tensorkeep.state.kinds.kind import Finish
-from tensorkeep.state.kinds.plain import PlainKind
+from tensorkeep.state.kinds.plain import PlainKind, fresh, unboxed
 from tensorkeep.state.selection import HOLE
 
 if TYPE_CHECKING:
@@ -23,51 +22,73 @@ if TYPE_CHECKING:
 
 
 class ContainerKind(PlainKind):
+    holds_items = True
+
     def matches(self, value: Any) -> bool:
-        return isinstance(value, (dict, *tree.SEQUENCES)) or values.fields(value) is not None
+        return isinstance(value, (dict, *tree.SEQUENCES))
 
     def find(self, value: Any, keys: Keys, find_in: Callable[[Any, Keys], None]) -> bool:
-        for key, item in containers.children(value):
-            find_in(item, (*keys, key))
+        _find(value, keys, find_in, set())
         return False
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        if containers.holds(live, lambda item: matching.kind_of(item).is_object):
-            return _restore_items(live, stored, keys, matching)
-        if not (has_tensors := containers.holds(live, lambda item: matching.kind_of(item).is_filled)):
+        holds = matching.visits.contents(live, matching)
+        if not holds.objects and not holds.tensors:
             stored = matching.own_value(stored, keys)
-        unexpected = matching.report.unexpected
+        if type(stored) is Typed and not holds.objects and self.gives_way(live, stored):
+            return fresh(stored, keys, matching)
+        return matching.visits.once(live, stored, keys, matching, lambda: self.fill(live, stored, keys, matching))
+
+    def gives_way(self, live: Any, stored: Typed) -> bool:
+        """Whether the stored class counts. A container that has items says that the program wants a container."""
+        return not live or typed.is_registered(stored)
+
+    def fill(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        holds = matching.visits.contents(live, matching)
+        stored, keys = unboxed(stored, keys)
+        if holds.objects:
+            return _restore_items(live, stored, keys, matching)
         if isinstance(live, dict) and isinstance(stored, dict) and _has_names(live):
-            return restore_by_key(live, stored, keys, unexpected if has_tensors else None, matching)
-        if (fields := values.fields(live)) is not None and isinstance(stored, dict):
-            extra = None if isinstance(live, argparse.Namespace) else unexpected
-            filled = restore_by_key(fields, stored, keys, extra, matching)
-            return lambda: containers.set_fields(live, filled())
-        if has_tensors and _same_keys(live, stored) and not _is_queue(live, stored):
+            return restore_by_key(live, stored, keys, matching.report.unexpected if holds.tensors else None, matching)
+        if holds.tensors and _same_keys(live, stored) and not (_is_queue(live, stored) and not holds.parameters):
             return _restore_items(live, stored, keys, matching)
         value = matching.rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
 
     def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        if (fields := values.fields(template)) is not None and isinstance(stored, dict):
-            data = matching.rebuild(fields, stored, keys)
-            return lambda: containers.set_fields(copy.copy(template), data())
+        if type(stored) is Typed and self.gives_way(template, stored):
+            return fresh(stored, keys, matching)
+        stored, keys = unboxed(stored, keys)
         if isinstance(template, dict) and isinstance(stored, dict):
             return _rebuild_dict(template, stored, keys, matching)
         if isinstance(template, tree.SEQUENCES) and template and type(stored) in tree.SEQUENCES:
             return _rebuild_sequence(template, stored, keys, matching)
-        return matching.fresh(stored)
+        return fresh(stored, keys, matching)
+
+
+def _find(node: Any, keys: Keys, find_in: Callable[[Any, Keys], None], barren: set[int]) -> bool:
+    """Returns whether `node` consists of built-ins alone. Such a one is gone through once, however often it occurs."""
+    is_barren = True
+    for key, item in containers.children(node):
+        # The survey wants to see what may be the `state_dict()` of an optimizer or a scheduler.
+        is_state = type(item) is dict and ("param_groups" in item or "last_epoch" in item)
+        if is_state or type(item) not in (dict, list, tuple) or len(keys) > NESTING_LIMIT:
+            find_in(item, (*keys, key))
+            is_barren = False
+        elif id(item) not in barren:
+            is_barren &= _find(item, (*keys, key), find_in, barren)
+    if is_barren:
+        barren.add(id(node))
+    return is_barren
 
 
 def _restore_items(live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-    """A dict, list or record that holds objects or tensors, each restored in place."""
-    fields = values.fields(live)
-    if isinstance(live, dict) or fields is not None:
-        if not isinstance(stored, dict):
-            matching.refuse(keys, stored, "a dict")
-            return lambda: live
-        filled = restore_by_key(live if fields is None else fields, stored, keys, matching.report.skipped, matching)
-        return filled if fields is None else lambda: containers.set_fields(live, filled())
+    """A dict or list that holds objects or tensors, each restored in place."""
+    if isinstance(live, dict):
+        if isinstance(stored, dict):
+            return restore_by_key(live, stored, keys, matching.report.skipped, matching)
+        matching.refuse(keys, stored, "a dict")
+        return lambda: live
     if isinstance(stored, dict) and all(str(key).isdigit() for key in stored):
         # `rename` makes dicts of the lists that it moves.
         by_position = {int(key): item for key, item in stored.items()}
@@ -88,15 +109,15 @@ def restore_by_key(
     for key, item in live.items():
         name = containers.stored_key(key)
         wanted.add(name)
-        if name in stored:
-            finishes[key] = matching.restore(item, stored[name], (*keys, name))
+        if name in stored or matching.kind_of(item).is_optional:
+            finishes[key] = matching.restore(item, stored.get(name, HOLE), (*keys, name))
         else:
             matching.absent((*keys, name))
     for name, item in stored.items():
         if name in wanted:
             continue
         if extra is None:
-            finishes[name] = matching.fresh(item)
+            finishes[name] = fresh(item, (*keys, name), matching)
         else:
             extra.append(paths.join((*keys, name)))
 
@@ -129,7 +150,10 @@ def _rebuild_sequence(template: Any, stored: Any, keys: Keys, matching: Matching
     if is_record and len(template) != len(stored):
         matching.refuse(keys, stored, f"a {type(template).__name__} of {len(template)}")
     if not is_record and tree.children(template) is None and all(item is not HOLE for item in stored):
-        return matching.fresh(stored)
+        return fresh(stored, keys, matching)
+    if len(stored) > len(template) and matching.visits.contents(template[-1], matching).objects:
+        matching.refuse(keys, stored, f"a {type(template).__name__} of {len(template)}, with an object for each item")
+        return lambda: template
     # A list that has grown is taken to go on as it ends.
     models = [*template, *[template[-1]] * (len(stored) - len(template))]
     items = [matching.rebuild(models[at], item, (*keys, at)) for at, item in enumerate(stored)]
@@ -144,7 +168,7 @@ def _has_names(live: dict[Any, Any]) -> bool:
 
 def _is_queue(live: Any, stored: Any) -> bool:
     """The tensors in a deque come and go, so those that are there now need not be able to hold the stored ones."""
-    if not isinstance(live, deque) or containers.holds(live, lambda item: isinstance(item, nn.Parameter)):
+    if not isinstance(live, deque):
         return False
     held = {keys: leaf for keys, leaf in tree.leaves(live) if isinstance(leaf, torch.Tensor)}
     is_repeated = len(set(map(id, held.values()))) < len(held)

@@ -19,8 +19,8 @@ class GeneratorKind(PlainKind):
     def matches(self, value: Any) -> bool:
         return isinstance(value, generators.Generator)
 
-    def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        restored = super().restore(live, stored, keys, matching)
+    def fill(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        restored = super().fill(live, stored, keys, matching)
 
         def finish() -> Any:
             if type(value := restored()) is not type(live):

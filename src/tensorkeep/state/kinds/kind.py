@@ -30,6 +30,10 @@ class Kind:
     is_object = True
     # A tensor or a generator is filled in place, as long as its container has the stored keys.
     is_filled = False
+    # It has `containers.children`, which may be objects or be filled in their turn.
+    holds_items = False
+    # It does not count as missing when nothing is stored for it. `restore` is given `HOLE` then.
+    is_optional = False
 
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
@@ -37,6 +41,10 @@ class Kind:
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         """What is stored in the stead of `value`, and is captured in turn. `value` itself goes to the value codec."""
         raise NotImplementedError
+
+    def check(self, value: Any, keys: Keys) -> Any:
+        """Raise if `value` can never be stored, without calling its code. Returns what to check in its stead."""
+        return None
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         """Match `stored` to `live` without touching it. What does not fit goes to `matching.refuse`."""

@@ -29,6 +29,9 @@ class PerRankKind(Kind):
         capture.leaves.per_rank.append(keys)
         return value.obj
 
+    def check(self, value: Any, keys: Keys) -> Any:
+        return value.obj
+
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         inner = matching.restore(live.obj, stored, keys)
         return lambda: live if (value := inner()) is live.obj else PerRank(value)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.format import paths
+from tensorkeep.format import paths, tree, typed
 from tensorkeep.format.paths import Keys
+from tensorkeep.format.typed import Typed
 from tensorkeep.state import containers
 from tensorkeep.state.kinds.kind import Finish, Kind
 
@@ -24,15 +25,25 @@ class PlainKind(Kind):
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         return value
 
+    def check(self, value: Any, keys: Keys) -> Any:
+        return value
+
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        value = matching.rebuild(live, matching.own_value(stored, keys), keys)
+        stored = matching.own_value(stored, keys)
+        if type(live) in containers.SCALARS:
+            return self.rebuild(live, stored, keys, matching)
+        return matching.visits.once(live, stored, keys, matching, lambda: self.fill(live, stored, keys, matching))
+
+    def fill(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        """`restore`, once it is clear that no other stored value is meant for `live`."""
+        value = matching.rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
 
     def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         if isinstance(template, set | frozenset) and isinstance(stored, set | frozenset):
-            typed = containers.typed_keys(template)
-            stored = type(stored)(typed.get(item, item) for item in stored)
-        return matching.fresh(stored)
+            members = containers.typed_keys(template)
+            stored = type(stored)(members.get(item, item) for item in stored)
+        return fresh(stored, keys, matching)
 
 
 class EnumKind(PlainKind):
@@ -42,10 +53,36 @@ class EnumKind(PlainKind):
         return isinstance(value, enum.Enum)
 
     def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        if stored is None:
-            return matching.fresh(stored)
+        if stored is None or type(stored) is Typed:
+            return fresh(stored, keys, matching)
         member = next((m for m in type(template) if m.value == stored), None)
         if member is None and not (isinstance(template, enum.Flag) and isinstance(stored, int)):
             matching.report.problems[paths.join(keys)] = f"stored {stored!r}, which is no {type(template).__name__}"
         matching.report.matched += 1
         return lambda: type(template)(stored)
+
+
+def fresh(stored: Any, keys: Keys, matching: Matching) -> Finish:
+    """A stored value for which the live state has no pattern. What cannot get its class back is inexact."""
+    if type(stored) not in containers.SCALARS:
+        _note_plain(stored, keys, matching)
+    return matching.fresh(stored)
+
+
+def _note_plain(node: Any, keys: Keys, matching: Matching) -> None:
+    if type(node) is Typed and not typed.can_revive(node):
+        matching.report.inexact[paths.join(keys)] = (
+            f"stored from a {node.name}, and restored as plain data; put an instance in that place of the state, or "
+            "call tk.register_type for the class before you save and restore"
+        )
+        return
+    for key, item in tree.children(node) or ():
+        if isinstance(item, (dict, *tree.SEQUENCES)):
+            _note_plain(item, (*keys, key), matching)
+
+
+def unboxed(stored: Any, keys: Keys) -> tuple[Any, Keys]:
+    """A stored value without the name of its class, and the place of that data."""
+    if type(stored) is not Typed:
+        return stored, keys
+    return stored.data, (*keys, typed.VALUE) if stored.is_boxed else keys

@@ -27,7 +27,9 @@ class StatefulKind(Kind):
         return value.state_dict()
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        value = self.state_to_load(live, matching.own_value(stored, keys), keys, matching)
+        stored = matching.own_value(stored, keys)
+        matching.visits.claim_object(live, stored, keys, matching)
+        value = self.state_to_load(live, stored, keys, matching)
 
         def finish() -> Any:
             live.load_state_dict(value())
