@@ -14,6 +14,19 @@ class Wrapper:
         self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
 
 
+class Holder:
+    """Hands its weights out under names and in shapes that say nothing."""
+
+    def __init__(self, model):
+        self.inner = model
+
+    def state_dict(self):
+        return {"stats": self.inner[0].weight.detach().view(-1)}
+
+    def load_state_dict(self, state):
+        self.inner[0].weight.data.copy_(state["stats"].view(4, 4))
+
+
 def spoiled(value):
     model = nn.Sequential(nn.Linear(4, 4))
     model[0].weight.data[1, 2] = value
@@ -34,6 +47,8 @@ def is_bad(state, root):
 FORMS = {
     "module": lambda model: model,
     "object": Wrapper,
+    "holder": Holder,
+    "layer": lambda model: {"score_head": model[0].state_dict()},
     "state dict": lambda model: model.state_dict(),
     "copies": lambda model: {name: p.detach().bfloat16() for name, p in model.named_parameters()},
     "parameters": lambda model: list(model.parameters()),
@@ -45,6 +60,12 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_weights_that_are_not_finite_are_seen_however_they_are_handed_over(root, form):
     assert [is_bad({"x": FORMS[form](spoiled(v))}, root) for v in (1.0, nan, inf, -inf)] == [False, True, True, True]
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.CheckpointWarning")
+def test_a_logarithm_in_a_model_is_no_log(root):
+    assert is_bad({"x": {"mixer.A_log": torch.full((2,), nan)}}, root)
+    assert not is_bad({"log": {"weight": torch.full((2,), nan)}, "x": {"loss_log": torch.full((2, 2), nan)}}, root)
 
 
 def test_masks_and_records_may_hold_any_value(root):

@@ -86,6 +86,8 @@ class Leaves:
         self.per_rank: list[Keys] = []
         # The ids of the modules' buffers, which may hold any value.
         self.buffers: set[int] = set()
+        # The addresses of the parameters that objects hold, whose `state_dict()` has plain tensors for them.
+        self.parameters: set[int] = set()
         # By address, and by `tie_key` for further views there. The value is held so that neither is given out again.
         self._seen: dict[Hashable, tuple[Leaf, Any, Ref]] = {}
         # By id: the subclasses, each with what it is stored as.

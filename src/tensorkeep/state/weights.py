@@ -1,16 +1,19 @@
 """Which tensors are searched for NaN and infinity.
 
-A parameter is known by its type. A tensor from a `state_dict()` or a dict of copies has only its path and its
-shape to tell it from a mask or a metric, whose NaN or infinity must not make a checkpoint count as bad.
+A parameter is known by its type, or by its address if an object's `state_dict()` has detached it. A copy has only its
+path and its shape to tell it from a mask or a metric, whose NaN or infinity must not make a checkpoint count as bad.
 """
 
 import enum
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
+from typing import Any
 
 import torch
+from torch import nn
 
+from tensorkeep.compat import sharding
 from tensorkeep.format import paths
 from tensorkeep.format.paths import Keys
 
@@ -33,7 +36,24 @@ _BIAS = _any_of("bias|b")
 _MODEL = _any_of("weight|param|parameter|model|module|net|network|ema|shadow|teacher|student|state_dict")
 _RECORD = "loss|losse|metric|score|stat|history|log|result|accuracy|acc|buffer|replay|cache|queue|data|batch"
 _HOLDS_RECORDS = _any_of(_RECORD)
+# As `train_loss` does, and `batch_norm` or `score_head` does not.
+_ENDS_IN_RECORDS = re.compile(rf"{_HOLDS_RECORDS.pattern}(\.|$)", re.IGNORECASE)
 _IS_RECORD = _any_of(f"{_RECORD}|mask|best|min|max|running")
+# Within a model it is a logarithm, as in `log_std`.
+_LOG = _any_of("log")
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where this rank's elements begin, or 0 if they are in no one place."""
+    part = sharding.local(tensor)
+    return part.data_ptr() if type(part) in sharding.PLAIN and part.layout is torch.strided else 0
+
+
+def held_by(holder: Any) -> Iterator[int]:
+    """The addresses of the parameters among an object's attributes, and of those of the modules among them."""
+    for value in (getattr(holder.state_dict, "__self__", None), *getattr(holder, "__dict__", {}).values()):
+        if isinstance(value, nn.Module | nn.Parameter):
+            yield from filter(None, map(address, value.parameters() if isinstance(value, nn.Module) else [value]))
 
 
 def watch(tensor: torch.Tensor, keys: Keys) -> Watch:
@@ -48,9 +68,10 @@ def _by_name(holder: Keys, key: Hashable, dims: int) -> Watch:
     owner, _, name = paths.text(key).rpartition(".")
     above = paths.dotted(holder)
     is_in_model = bool(owner or _MODEL.search(above))
-    if not dims or (not is_in_model and _HOLDS_RECORDS.search(above)):
+    records = _ENDS_IN_RECORDS if name in ("weight", "kernel") else _HOLDS_RECORDS
+    if not dims or (not is_in_model and records.search(above)):
         return Watch.NOTHING
-    if _IS_RECORD.search(name):
+    if _IS_RECORD.search(_LOG.sub("", name) if owner else name):
         return Watch.NOTHING
     # Some models call their mask `bias`.
     if _WEIGHT.search(name) or (dims == 1 and _BIAS.fullmatch(name)):

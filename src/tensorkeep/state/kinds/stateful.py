@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import wrappers
+from tensorkeep.state import weights, wrappers
 from tensorkeep.state.kinds.kind import Finish, Kind
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ class StatefulKind(Kind):
         return not isinstance(value, dict)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
-        return value.state_dict()
+        state = value.state_dict()
+        capture.leaves.parameters.update(weights.held_by(value))
+        return state
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         stored = matching.own_value(stored, keys)

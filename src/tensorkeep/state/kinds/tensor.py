@@ -48,6 +48,8 @@ class TensorKind(Kind):
             use = _weight(Role.COMPARED, Motion.TRAINED if is_trained else Motion.IDLE)
         elif id(value) in capture.leaves.buffers or nn.parameter.is_lazy(value):
             use = _OTHER[Watch.NOTHING]
+        elif capture.leaves.parameters and weights.address(value) in capture.leaves.parameters:
+            use = _OTHER[Watch.NAN_AND_INFINITY]
         else:
             use = _OTHER[weights.watch(value, keys)]
         return capture.leaves.add(value, keys, use, id(value) in capture.deferred)
