@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -67,3 +70,22 @@ def test_a_tensor_of_the_same_size_is_exact_and_a_pattern_must_match(root):
     assert lists(tk.restore(state, root, resize="model/0.weight")) == {}
     with pytest.raises(tk.MismatchError, match=r"resize.*model/embed"):
         tk.restore(state, root, resize="model/embed")
+
+
+def test_the_error_for_other_rows_advises_a_resize_that_keeps_them(root):
+    old, new = language_model(8, 2), language_model(12, 0)
+    tk.save(old, root)
+    with pytest.raises(tk.MismatchError, match="only the rows that both have") as caught:
+        tk.restore(new, root)
+    with pytest.warns(tk.CheckpointWarning, match="resized"):
+        tk.restore(new, root, resize=json.loads(re.search(r"resize=(.*) to restore", str(caught.value))[1]))
+    for before, after in zip(old["model"].parameters(), new["model"].parameters(), strict=True):
+        assert_same(after.detach()[: len(before)], before.detach())
+        assert_same(new["optim"].state[after]["exp_avg"][: len(before)], old["optim"].state[before]["exp_avg"])
+
+
+def test_no_resize_is_advised_for_a_wider_model(root):
+    tk.save({"model": nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))}, root)
+    with pytest.raises(tk.MismatchError) as caught:
+        tk.restore({"model": nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 2))}, root)
+    assert "resize=" not in str(caught.value)

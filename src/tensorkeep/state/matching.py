@@ -203,6 +203,8 @@ class Matching:
         if not isinstance(stored, Stored) or stored.shape != tuple(live.shape):
             if not self.resizes(live, stored, keys):
                 self.refuse(keys, stored, str(list(live.shape)))
+                if _differs_in_rows(live, stored):
+                    self.report.other_rows.append(paths.join(keys))
                 return False
             rest = "zero" if getattr(live, "is_meta", False) else "as it was"
             self.note(keys, f"resized from {list(stored.shape)} to {list(live.shape)}, and any new part is {rest}")
@@ -245,6 +247,10 @@ class Matching:
     def note_origin(self, stored: Stored, keys: Keys) -> None:
         if self.resized and stored.rank is not None:
             self.note(keys, DIFFERED)
+
+
+def _differs_in_rows(live: torch.Tensor | Sharded, stored: Any) -> bool:
+    return isinstance(stored, Stored) and len(stored.shape) == len(live.shape) and stored.shape[1:] == live.shape[1:]
 
 
 def _shape(live: Any) -> boxes.Shape | None:

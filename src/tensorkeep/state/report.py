@@ -9,6 +9,8 @@ from tensorkeep.state import advice
 from tensorkeep.state.advice import Inventory
 
 _MOST_LINES = 40
+# More tensors than these with another number of rows are another model, not another vocabulary.
+_MOST_RESIZED = 4
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Report:
     # By path: why the run cannot go on bit for bit, and what cannot be restored at all.
     inexact: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    # The problems that are just another number of rows.
+    other_rows: list[str] = field(default_factory=list)
     # By the pattern that would keep it: a setting that the script has given, and the stored one that replaces it.
     replaced: dict[str, str] = field(default_factory=dict)
     # By a path within a `Config`: the stored value and the live one, which differ.
@@ -63,10 +67,16 @@ class Report:
     def _renames(self, inventory: Inventory, wanted: list[str]) -> dict[str, str]:
         return advice.renames(inventory, wanted, advice.below(inventory.stored, self.unexpected + self.skipped))
 
+    def _only_rows_differ(self, inventory: Inventory) -> bool:
+        """Optimizer state is resized along with its parameter, and is no leaf of the inventory."""
+        return inventory.live.keys().isdisjoint(self.problems.keys() - set(self.other_rows))
+
     def _advice(self, inventory: Inventory, lines: dict[str, str], strict: bool) -> list[str]:
         told = []
         if renames := self._renames(inventory, advice.below(inventory.live, self.missing)):
             told.append(f"Pass rename={json.dumps(renames, ensure_ascii=False)} if these are the same values.")
+        if 0 < len(self.other_rows) <= _MOST_RESIZED and self._only_rows_differ(inventory):
+            told.append(f"Pass resize={advice.argument(self.other_rows)} to restore only the rows that both have.")
         if lines and (self.matched or self.problems):
             patterns = advice.skips(inventory, lines)
             rest = " The next error gives the rest, to be added." * (len(patterns) > _MOST_LINES)
