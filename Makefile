@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
-.PHONY: demo test test-rest test-all test-gpu lint bench torture fuzz
+.PHONY: demo test test-rest test-sim test-all test-gpu lint bench torture fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/tensorkeep demo
@@ -15,9 +16,13 @@ test: $(VENV)/.test
 test-rest: $(VENV)/.all
 	$(PYTEST) --suite rest
 
-test-all: test test-rest
+test-sim: $(VENV)/.all
+	$(BIN)/python -m tests.simgpu cuda -m pytest $(SIDE_BY_SIDE) tests/gpu
+	$(BIN)/python -m tests.simgpu other -m pytest $(SIDE_BY_SIDE) tests/gpu
 
-test-gpu: $(VENV)/.dev
+test-all: test test-rest test-sim
+
+test-gpu: $(VENV)/.all
 	$(BIN)/pytest tests/gpu
 
 lint: $(VENV)/.dev

@@ -86,6 +86,8 @@ def _as_cuda():
         "_cuda_synchronize": lambda: torch.accelerator.synchronize(call("device")),
         "_cuda_sleep": lambda cycles: lag(cycles / 2e9),
         "_cuda_emptyCache": lambda: None,
+        "_cuda_memoryStats": lambda index: {"allocated_bytes": {"all": {"current": call("allocated")}}},
+        "_cuda_resetPeakMemoryStats": lambda index: None,
         "_has_cuda": True,
     }
     vars(C).update(supplied)
@@ -100,6 +102,7 @@ def _as_cuda():
         cudaGetErrorString=lambda code: "simulated error",
     )
     cuda.is_bf16_supported = lambda including_emulation=True: True
+    cuda.nvtx._nvtx = types.SimpleNamespace(rangePushA=lambda message: 0, rangePop=lambda: 0)
     # These ask about the hardware.
     cuda._queued_calls.clear()
     properties = types.SimpleNamespace(name="simulated", major=9, minor=0, total_memory=80 << 30)

@@ -1,0 +1,69 @@
+"""Takes each wait for a device out of the source in turn, and checks that some test fails without it.
+
+Run `python -m tests.simgpu cuda -m tests.gpu.waits`. Further arguments replace the default ones for pytest.
+"""
+
+import ast
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[2] / "src"
+# Other methods that are called `wait_for` wait for threads.
+FUNCTIONS = {"wait_for"}
+METHODS = {"wait_stream", "synchronize", "follow_training", "hold", "check_last"}
+
+
+def mutants():
+    """Yields a file, a line in it, and the file's code without the wait on that line."""
+    for file in sorted(SOURCE.rglob("*.py")):
+        tree = ast.parse(file.read_text())
+        for node in list(ast.walk(tree)):
+            function = node.func if isinstance(node, ast.Call) else None
+            if getattr(function, "id", None) in FUNCTIONS or getattr(function, "attr", None) in METHODS:
+                node.func = ast.parse("lambda *args, **kwargs: None", mode="eval").body
+                yield file.relative_to(SOURCE), node.lineno, ast.unparse(tree)
+                node.func = function
+
+
+def run_tests(source, arguments):
+    sys.path.insert(0, str(source))
+    with (source / "output").open("w") as output:
+        os.dup2(output.fileno(), sys.stdout.fileno())
+    sys.exit(pytest.main(["-x", "-rfE", "-p", "no:cacheprovider", *arguments]))
+
+
+def first_failure(arguments, file=None, code=None):
+    # Each run is forked from a server that has imported torch, but not tensorkeep.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+    with tempfile.TemporaryDirectory() as folder:
+        source = shutil.copytree(SOURCE, Path(folder, "src"))
+        if file:
+            (source / file).write_text(code)
+        process = context.Process(target=run_tests, args=(source, arguments))
+        process.start()
+        process.join()
+        output = (source / "output").read_text()
+    failed = (line.split()[1] for line in output.splitlines() if line.startswith(("FAILED ", "ERROR ")))
+    return next(failed, f"exit code {process.exitcode}") if process.exitcode else None
+
+
+def main(arguments):
+    if failure := first_failure(arguments):
+        sys.exit(f"The tests fail with every wait in place: {failure}")
+    unnoticed = 0
+    for file, line, code in mutants():
+        failure = first_failure(arguments, file, code)
+        unnoticed += failure is None
+        print(f"{file}:{line}: {failure or 'NO TEST FAILS'}", flush=True)
+    sys.exit(f"Waits that no test needs: {unnoticed}" if unnoticed else 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["tests/gpu", "--ignore", "tests/gpu/libraries"])
