@@ -6,6 +6,7 @@ Run `python -m tests.simgpu cuda -m tests.gpu.waits`. Further arguments replace 
 import ast
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -14,9 +15,8 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[2] / "src"
-# Other methods that are called `wait_for` wait for threads.
-FUNCTIONS = {"wait_for"}
-METHODS = {"wait_stream", "synchronize", "follow_training", "hold", "check_last"}
+# Methods that are called `wait_for` wait for threads.
+WAITS = re.compile(r"wait_for|.*(\.(wait_stream|synchronize|follow_training|hold_training|check_last)|ordering\.hold)")
 
 
 def mutants():
@@ -24,8 +24,7 @@ def mutants():
     for file in sorted(SOURCE.rglob("*.py")):
         tree = ast.parse(file.read_text())
         for node in list(ast.walk(tree)):
-            function = node.func if isinstance(node, ast.Call) else None
-            if getattr(function, "id", None) in FUNCTIONS or getattr(function, "attr", None) in METHODS:
+            if isinstance(node, ast.Call) and WAITS.fullmatch(ast.unparse(function := node.func)):
                 node.func = ast.parse("lambda *args, **kwargs: None", mode="eval").body
                 yield file.relative_to(SOURCE), node.lineno, ast.unparse(tree)
                 node.func = function
