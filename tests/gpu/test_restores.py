@@ -1,13 +1,15 @@
 """A restore comes after the work that is queued, and is done when it returns."""
 
+import warnings
+
 import pytest
 import torch
 
 import tensorkeep as tk
 from tensorkeep.format import composite
 from tensorkeep.storage.local import LocalStore
-from tests.gpu.device import DEVICE, IS_SIMULATED, counted, lag, side_stream, slow_copies
-from tests.training import assert_same
+from tests.gpu.device import DEVICE, IS_SIMULATED, build, counted, lag, side_stream, slow_copies, train
+from tests.training import assert_same, frozen
 
 
 def test_a_restore_comes_after_the_work_that_is_queued(root):
@@ -60,6 +62,31 @@ def test_another_tools_checkpoint_is_on_the_device_when_the_restore_returns(tmp_
     slow_copies(0.3)
     tk.restore({"t": live}, tmp_path / "other.pt")
     assert values_at_once(live).unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("is_stored", [True, False], ids=["into plain", "from plain"])
+@pytest.mark.parametrize("special", ["fused", "capturable"])
+def test_another_implementation_of_an_optimizer_steps_on_as_with_load_state_dict(special, is_stored, root):
+    stored, live = ({special: True}, {}) if is_stored else ({}, {special: True})
+    old, new, wanted = train(build(**stored), 2), build(1, **live), build(2, **live)
+    tk.save(old, root)
+    for name, entry in old.items():
+        wanted[name].load_state_dict(entry.state_dict())
+    with warnings.catch_warnings(action="ignore", category=tk.CheckpointWarning):
+        tk.restore(new, root)
+    found = []
+    for state in (new, wanted):
+        torch.manual_seed(3)
+        steps = [moments["step"].device for moments in train(state)["optim"].state.values()]
+        found.append((steps, frozen(state)))
+    assert found[0][0] == found[1][0]
+    assert_same(found[0][1], found[1][1])
+
+
+def test_the_habit_of_map_location_cpu_is_warned_of_at_the_restore(root):
+    tk.save(train(build()), root)
+    with pytest.warns(tk.CheckpointWarning, match=f"optim on cpu, but its parameters are on {DEVICE}:0"):
+        tk.restore(build(), root, map_location="cpu")
 
 
 def test_load_gives_cpu_tensors_unless_told_otherwise(root):

@@ -90,6 +90,29 @@ def test_a_save_comes_after_the_work_that_is_queued_and_before_what_follows(root
     assert tk.load(root)["t"].unique().tolist() == [1]
 
 
+@two_devices
+def test_a_state_on_two_gpus_is_saved_and_restored_in_turn_with_the_work_of_each(root):
+    state = {f"t{index}": torch.zeros(1 << 20, device=f"{DEVICE}:{index}") for index in (0, 1)}
+
+    def add_one():
+        for tensor in state.values():
+            with torch.accelerator.device_index(tensor.device.index):
+                lag()
+            tensor += 1
+
+    with tk.Checkpointer(root, state) as ckpt:
+        ckpt.save(0).result()
+        slow_copies(0.3)
+        add_one()
+        ckpt.save(1)
+        add_one()
+        ckpt.wait()
+        slow_copies(0.05)
+        add_one()
+        ckpt.restore()
+    assert [tensor.unique().tolist() for tensor in state.values()] == [[1], [1]]
+
+
 def test_a_step_comes_after_the_copies_that_a_save_has_left_for_later(root):
     weight = nn.Parameter(torch.zeros(1 << 20, device=DEVICE))
     optim = torch.optim.AdamW([weight], fused=True)
@@ -225,9 +248,10 @@ def as_integers(tensor):
     return tensor.resolve_neg().view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 
-def contexts_after_a_run_on_the_second_gpu(root):
-    torch.accelerator.set_device_index(1)
-    state = build()
+def contexts_after_a_run_on_the_second_gpu(root, is_current):
+    if is_current:
+        torch.accelerator.set_device_index(1)
+    state = build(device=f"{DEVICE}:1")
     with tk.Checkpointer(root, state) as ckpt:
         for step in (1, 2):
             train(state)
@@ -242,5 +266,6 @@ def contexts_after_a_run_on_the_second_gpu(root):
 
 @two_devices
 @pytest.mark.skipif(DEVICE != "cuda" and not IS_SIMULATED, reason="cannot ask for contexts")
-def test_a_run_on_one_gpu_creates_no_context_on_another(root):
-    assert in_new_process(contexts_after_a_run_on_the_second_gpu, root) == [False, True]
+@pytest.mark.parametrize("is_current", [True, False])
+def test_a_run_on_one_gpu_creates_no_context_on_another(is_current, root):
+    assert in_new_process(contexts_after_a_run_on_the_second_gpu, root, is_current) == [False, True]
