@@ -4,6 +4,7 @@ import atexit
 import importlib
 import os
 import types
+from contextlib import contextmanager
 
 import torch
 
@@ -109,6 +110,16 @@ def _as_cuda():
     cuda.get_device_properties = lambda device=None: properties
 
 
+@contextmanager
+def _on_stream(stream):
+    before = torch.accelerator.current_stream()
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(before)
+
+
 def _as_other():
     module, accelerator = types.ModuleType("torch.sim"), torch.accelerator
     generators = []
@@ -122,6 +133,10 @@ def _as_other():
         get_rng_state=lambda device=None: generators[call("device")].get_state(),
         set_rng_state=lambda state, device=None: generators[call("device")].set_state(state),
         synchronize=accelerator.synchronize,
+        current_stream=accelerator.current_stream,
+        stream=_on_stream,
+        Stream=torch.Stream,
+        Event=torch.Event,
     )
     torch._register_device_module(DEVICE, module)
     generators += _generators()
