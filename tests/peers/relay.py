@@ -10,6 +10,7 @@ class Relay:
 
     def __init__(self, url, spoil=lambda sent, data: data):
         self.sent, self._spoil = 0, spoil
+        self.connections, self._silent = [], []
         self._peer = "127.0.0.1", int(url.rpartition(":")[2])
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"tk://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -19,8 +20,13 @@ class Relay:
         with suppress(OSError):
             while True:
                 reader, peer = self._listener.accept()[0], socket.create_connection(self._peer)
+                self.connections.append(reader)
                 for arguments in ((reader, peer, lambda data: data), (peer, reader, self._count)):
                     threading.Thread(target=self._pump, args=arguments, daemon=True).start()
+
+    def forget(self):
+        """Drop all that the open connections carry from now on, as a NAT does that has lost its table."""
+        self._silent = list(self.connections)
 
     def _count(self, data):
         self.sent += len(data)
@@ -29,7 +35,8 @@ class Relay:
     def _pump(self, source, target, change):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and (data := change(data)) is not None:
-                target.sendall(data)
+                if source not in self._silent and target not in self._silent:
+                    target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
         source.close()

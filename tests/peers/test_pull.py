@@ -178,6 +178,17 @@ def test_a_connection_that_stays_down_is_an_error_and_no_damage(serve, root, lar
         tk.load(f"{relay.url}?timeout=2")
 
 
+def test_a_connection_that_falls_silent_is_replaced(serve, root):
+    tk.save(state := {"weight": torch.randn(9)}, root)
+    with Relay(serve(root).url) as relay:
+        # Finding the silence takes longer than a peer that has yet to answer is waited for.
+        assert_same(tk.load(url := f"{relay.url}?timeout=10"), state)
+        relay.forget()
+
+        assert_same(tk.load(url), state)
+        assert len(relay.connections) == 2
+
+
 def test_a_pull_goes_on_with_a_restarted_server(serve, root, large):
     first = serve(root)
     checkpoint = tk.open(first.url)

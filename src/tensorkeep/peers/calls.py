@@ -25,6 +25,7 @@ _OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 # An address that has never answered is more likely mistyped than restarting.
 _FIRST_CONTACT = 2.0
@@ -33,6 +34,8 @@ _NODE_PATIENCE = 5.0
 _MOST_DAMAGED = 3
 # On a silent connection, each thread of a pull waits out a stream of its own before the call that can fail.
 _STREAM_SHARE = 0.25
+# A connection is pinged after this share of the timeout, and replaced if it stays silent for as long again.
+_PING_SHARE = 0.25
 _PASSING = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
@@ -85,12 +88,15 @@ class PeerClient:
         read: Callable[[Iterable[bytes]], Value],
     ) -> Value:
         """`read` gets replies of about `limit` bytes at most, and raises `CorruptError` if they are damaged."""
-        started, damaged, pause = time.monotonic(), 0, 0.02
+        started, damaged, pause, was_cut = time.monotonic(), 0, 0.02, False
         while True:
             replies = self._start(method, arguments, self.address.timeout)
             try:
                 value = read(self._capped(replies, limit))
             except grpc.RpcError as error:
+                # The time that it took to find a connection dead is not held against the next one.
+                if error.code() == grpc.StatusCode.UNAVAILABLE and not was_cut:
+                    started, was_cut = time.monotonic(), True
                 may_pass = self._retries and error.code() in _PASSING
                 if not may_pass or time.monotonic() - started > self._patience():
                     raise self._explain(error.code(), error.details()) from None
@@ -130,7 +136,9 @@ class PeerClient:
         credentials = None if trusted is None else _credentials(trusted)
         # With the scheme, a host called "unix" is a host.
         target = f"dns:///{self.address.target}"
-        return ChannelCache.get_stub(target, _Stub, options=_OPTIONS, channel_credentials=credentials)
+        wait = int(1000 * min(self.address.timeout * _PING_SHARE, 3600)) + 1
+        pings = ("grpc.keepalive_time_ms", wait), ("grpc.keepalive_timeout_ms", wait)
+        return ChannelCache.get_stub(target, _Stub, options=(*_OPTIONS, *pings), channel_credentials=credentials)
 
     def _capped(self, replies: Iterable[bytes], limit: int) -> Iterator[bytes]:
         left = limit + limit // 1024 + protocol.PART

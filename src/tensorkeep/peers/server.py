@@ -25,6 +25,8 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", protocol.LARGEST_MESSAGE),
     # Or a second server would share the port in silence, and get half of the calls.
     ("grpc.so_reuseport", 0),
+    # Readers ping while they wait for a slow disk.
+    ("grpc.http2.max_ping_strikes", 0),
 )
 
 
