@@ -1,4 +1,4 @@
-"""An HTTP proxy in front of the S3 server, which records requests and spoils the ones it is told to."""
+"""An HTTP proxy in front of an object store, which records requests and spoils the ones it is told to."""
 
 import http.client
 import math
@@ -6,6 +6,7 @@ import re
 import socket
 import struct
 import threading
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,8 +19,8 @@ START = r"^POST .*\?uploads"
 COMPLETE = r"^POST .*\?uploadId="
 COMMIT = r"^PUT .*/manifest\.json$"
 
-# The first three never reach the server. With the others it has done its work.
-FAULTS = ("busy", "reset", "stall", "cut", "lost")
+# The first four never reach the server. With the others it has done its work.
+FAULTS = ("busy", "timeout", "reset", "stall", "cut", "lost")
 _BRIEF = {"init_backoff": timedelta(milliseconds=2), "max_backoff": timedelta(milliseconds=20)}
 
 
@@ -38,7 +39,12 @@ class Rule:
 class Request:
     line: str
     sent: int
+    headers: dict
     received: int = 0
+
+
+def refusal(status, code, more="", headers=None):
+    return status, headers or {}, f"<Error><Code>{code}</Code>{more}</Error>".encode()
 
 
 class Proxy(ThreadingHTTPServer):
@@ -48,6 +54,10 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = upstream
         self.requests = []
+        # Bytes a second that it takes from each connection, if that is limited.
+        self.rate = None
+        # Takes a request, and gives the status, headers and body to answer with in the server's place, or nothing.
+        self.intercept = lambda request: None
         self.unstall = threading.Event()
         self._rules = []
         self._changed = threading.Condition()
@@ -56,7 +66,7 @@ class Proxy(ThreadingHTTPServer):
     def options(self):
         """The `storage_options` that lead through this proxy, and give up on it quickly."""
         return self.upstream.options | {
-            "endpoint": f"http://127.0.0.1:{self.server_port}",
+            "endpoint": self.upstream.options["endpoint"].replace(f":{self.upstream.port}", f":{self.server_port}"),
             "retry_config": {"max_retries": 4, "backoff": _BRIEF},
         }
 
@@ -99,9 +109,13 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(f"{self.command} {self.path}", len(body))
+        body = self.receive(int(self.headers.get("Content-Length", 0)))
+        request = Request(f"{self.command} {self.path}", len(body), {k.lower(): v for k, v in self.headers.items()})
         match fault := self.server.fault_for(request):
+            case None if reply := self.server.intercept(request):
+                self.answer(*reply)
+            case "timeout":
+                self.refuse(400, "RequestTimeout")
             case "busy":
                 self.refuse(503, "SlowDown")
             case "denied":
@@ -124,6 +138,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
+    def receive(self, size):
+        if not self.server.rate:
+            return self.rfile.read(size)
+        # Or the kernel would take the whole body at once.
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        body = bytearray()
+        while piece := self.rfile.read(min(size - len(body), 1 << 14)):
+            body += piece
+            time.sleep(len(piece) / self.server.rate)
+        return body
+
     def forward(self, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream.port)
         try:
@@ -135,7 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
             connection.close()
 
     def refuse(self, status, code, more=""):
-        self.answer(status, {}, f"<Error><Code>{code}</Code>{more}</Error>".encode())
+        self.answer(*refusal(status, code, more))
 
     def answer(self, status, headers, body, cut=False):
         self.send_response_only(status)
@@ -153,8 +178,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def proxied(upstream):
+def proxied(upstream, tls=None):
     with Proxy(upstream) as proxy:
+        if tls:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield proxy

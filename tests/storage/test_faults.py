@@ -1,7 +1,9 @@
 """A store behind a network that fails, for a while or for good."""
 
+import itertools
 import logging
 import random
+import re
 import socket
 import traceback
 from datetime import timedelta
@@ -10,9 +12,10 @@ import pytest
 
 from tensorkeep.errors import NotFoundError, StorageError
 from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.objects import bucket, settings
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.storage.drive import MIB, commit, noise, read, write
-from tests.storage.proxy import COMMIT, COMPLETE, FAULTS, LISTING, PART, READ, START
+from tests.storage.proxy import COMMIT, COMPLETE, FAULTS, LISTING, PART, READ, START, refusal
 
 SMALL, LARGE = noise(1000), noise(8 * MIB + 1000)
 TOKEN = "tensorkeep-test-token"
@@ -113,15 +116,83 @@ def test_a_commit_whose_every_reply_is_lost_is_found_to_have_succeeded(remote, p
 
 def test_retries_wait_longer_and_longer_within_their_bounds():
     options = {"endpoint": "http://127.0.0.1:1", "access_key_id": "a", "secret_access_key": "b"}
-    settings = place_at("s3://bucket", options).store.bucket.settings
+    pauses = place_at("s3://bucket", options).store.bucket.settings.pauses
     state = random.getstate()
 
-    series = [list(settings.pauses()) for _ in range(300)]
+    series = [list(itertools.islice(pauses(), 10)) for _ in range(300)]
 
-    assert all(len(pauses) == 10 and min(pauses) >= 0.1 and max(pauses) <= 10 for pauses in series)
+    assert all(len(one) == 10 and min(one) >= 0.1 and max(one) <= 10 for one in series)
     means = [sum(column) / len(series) for column in zip(*series, strict=True)]
     assert means[0] < means[2] / 2 < means[9] / 4
     assert random.getstate() == state
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which take no time but move the clock that the retries go by."""
+    slept = []
+    monkeypatch.setattr(bucket.interrupts, "sleep", slept.append)
+    for module in (bucket, settings):
+        monkeypatch.setattr(module, "monotonic", lambda: sum(slept))
+    return slept
+
+
+def with_default_retries(proxy):
+    return place_at(proxy.upstream.new_root(), proxy.options | {"retry_config": None}).store
+
+
+@pytest.mark.parametrize("name", ["list", "put", "part", "complete", "commit"])
+def test_three_minutes_of_slow_down_are_waited_out(proxy, pauses, name):
+    pattern, call, _, _ = CALLS[name]
+    proxy.intercept = lambda request: (
+        re.search(pattern, request.line) and sum(pauses) < 180 and refusal(503, "SlowDown")
+    )
+
+    call(with_default_retries(proxy))
+
+    assert sum(pauses) >= 180
+
+
+def test_retries_last_four_minutes_and_the_tidying_after_them_does_not(proxy, pauses):
+    store = with_default_retries(proxy)
+    proxy.spoil("", "busy")
+
+    with pytest.raises(StorageError, match="SlowDown"):
+        store.put("file", SMALL)
+    assert 240 < sum(pauses) <= 250
+
+    with pytest.raises(StorageError, match="SlowDown"):
+        store.delete(["file"])
+    assert sum(pauses) < 251
+
+
+def test_an_address_that_has_never_answered_is_given_up_sooner(proxy, pauses):
+    proxy.spoil("", "reset")
+
+    with pytest.raises(StorageError, match="Check the endpoint"):
+        with_default_retries(proxy).list()
+
+    assert len(pauses) == 10
+
+
+def test_a_slow_upload_goes_on_for_longer_than_a_stall_may(proxy, minio):
+    store = place_at(minio.new_root(), proxy.options | {"client_options": {"read_timeout": "2s"}}).store
+    proxy.rate = 2 * MIB
+
+    write(store, "file", LARGE)
+
+    assert len(proxy.seen(PART)) == 2
+    assert place_at(store.location, minio.options).store.get("file", len(LARGE)) == LARGE
+
+
+def test_a_stalled_part_is_sent_again_without_a_limit_on_the_whole(proxy, minio):
+    store = place_at(minio.new_root(), proxy.options | {"client_options": {"read_timeout": "1s"}}).store
+    proxy.spoil(PART + "1", "stall", times=1)
+
+    write(store, "file", LARGE)
+
+    assert len(proxy.seen(PART + "1")) >= 2
+    assert place_at(store.location, minio.options).store.get("file", len(LARGE)) == LARGE
 
 
 def test_retries_end_at_their_deadline(proxy, minio):

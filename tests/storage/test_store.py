@@ -17,12 +17,13 @@ from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.store import committable, writable
 from tests.storage.drive import MIB, commit, noise, read, write
 
-S3 = pytest.param("s3", marks=pytest.mark.server)
+BUCKETS = [pytest.param(scheme, marks=pytest.mark.server) for scheme in ("s3", "az")]
 
 
-@pytest.fixture(params=["local", S3])
+@pytest.fixture(params=["local", *BUCKETS])
 def store(request, tmp_path):
-    return place_at(tmp_path / "run" if request.param == "local" else request.getfixturevalue("s3_root")).store
+    kind = request.param
+    return place_at(tmp_path / "run" if kind == "local" else request.getfixturevalue(f"{kind}_root")).store
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +34,12 @@ def saved(tmp_path_factory):
     return max(folder.iterdir(), key=lambda file: file.stat().st_size)
 
 
-@pytest.fixture(params=["local", S3, "peer", "leased", "copies", "node"])
+@pytest.fixture(params=["local", *BUCKETS, "peer", "leased", "copies", "node"])
 def reading(request, saved, tmp_path):
     """Each kind of store, with the file `saved` in it."""
     local, empty = LocalStore(saved.parent), LocalStore(tmp_path)
-    if request.param == "s3":
-        remote = place_at(request.getfixturevalue("s3_root")).store
+    if request.param in ("s3", "az"):
+        remote = place_at(request.getfixturevalue(f"{request.param}_root")).store
         remote.put(saved.name, saved.read_bytes())
         yield remote
     elif request.param == "peer":
@@ -85,7 +86,7 @@ def test_a_file_over_the_limit_is_refused(reading, saved):
 def test_a_store_allows_the_changes_of_its_kind_and_refuses_the_others(reading, request):
     kind = request.node.callspec.params["reading"]
 
-    for narrow, able in ((writable, {"local", "s3", "node"}), (committable, {"local", "s3"})):
+    for narrow, able in ((writable, {"local", "s3", "az", "node"}), (committable, {"local", "s3", "az"})):
         if kind in able:
             assert narrow(reading) is reading
         else:
@@ -113,11 +114,12 @@ def test_a_listing_has_only_what_is_directly_inside(store):
 
 @pytest.mark.parametrize("name", ["my run", "é日本", "a[1]*", "~x", "50%20", "#1?", "a+b&c=d"])
 def test_names_are_taken_literally(store, name):
-    store.child(name).put(name, b"data")
+    # Large enough to go the way of a data file.
+    store.child(name).put(name, data := noise(MIB))
 
     assert contents(store) == ([], [name])
     assert contents(store.child(name)) == ([name], [])
-    assert place_at(f"{store.location}/{name}/").store.get(name, 4) == b"data"
+    assert place_at(f"{store.location}/{name}/").store.get(name, MIB) == data
 
 
 @pytest.mark.parametrize(
@@ -197,6 +199,9 @@ def test_a_shared_file_outlives_its_source(store):
     old, new = store.child("old é"), store.child("new")
     write(old, "file", data)
 
+    if store.location.startswith("az://"):
+        assert not new.share("copy", old, "file")
+        return
     assert new.share("copy", old, "file")
     old.delete(["file"])
 

@@ -8,12 +8,15 @@ from tensorkeep.errors import require_extra
 from tensorkeep.storage.store import Committable
 
 # Each scheme, and the one that it is another spelling of.
-SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "azure": "az"}
+SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "azure": "az", "abfs": "az", "abfss": "az"}
 
 
 def connect(scheme: str, address: str, options: Mapping[str, Any]) -> Committable:
     """The store at `scheme://address`, taken literally as the providers' own tools do. Sends nothing."""
     name, *folders = address.split("/")
+    host = ""
+    if scheme.startswith("abfs") and (found := re.fullmatch(r"([\w-]+)@([\w.-]+)", name, re.ASCII)):
+        name, host = found.groups()
     # This message quotes no part of the address, since it may hold a secret.
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII) or re.search(r"\?.*=", address):
         raise ValueError(
@@ -29,4 +32,4 @@ def connect(scheme: str, address: str, options: Mapping[str, Any]) -> Committabl
     from tensorkeep.storage.objects.bucket import Bucket
     from tensorkeep.storage.objects.store import ObjectStore
 
-    return ObjectStore(Bucket(SCHEMES[scheme], name, options), "/".join(filter(None, folders)))
+    return ObjectStore(Bucket(SCHEMES[scheme], name, options, host), "/".join(filter(None, folders)))

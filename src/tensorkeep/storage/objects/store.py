@@ -1,7 +1,7 @@
 """A store that is a prefix in a bucket."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,16 +11,20 @@ from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionErr
 
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.format.manifest import draft_name
+from tensorkeep.runtime import threads
+from tensorkeep.runtime.log import logger
 from tensorkeep.storage.objects import upload
-from tensorkeep.storage.objects.bucket import Bucket
+from tensorkeep.storage.objects.bucket import Bucket, Client
 from tensorkeep.storage.objects.failures import diagnose
 from tensorkeep.storage.store import Listing, Readable, Stat
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta, UpdateVersion
+    from obstore import ListResult, ObjectMeta, UpdateVersion
 
 # The most that S3 copies in one request.
 COPY_LIMIT = 5 * 10**9
+# The most objects in one request to delete. Google has no such request, and obstore sends ten at a time.
+_BATCH = {"s3": 1000, "az": 256, "gs": 1000}
 
 
 @dataclass
@@ -34,8 +38,10 @@ class ObjectReader:
         length = min(length, self.size - offset)
         if length <= 0:
             return scratch[:0]
-        send = partial(self.bucket.client.get_range, self.key, start=offset, length=length)
-        return memoryview(self.bucket.request("read", self.key, send))
+        bucket, key = self.bucket, self.key
+        return memoryview(
+            bucket.request("read", key, lambda: bucket.client.get_range(key, start=offset, length=length))
+        )
 
     def read_cached(self, offset: int, into: memoryview) -> bool:
         return False
@@ -63,9 +69,7 @@ class ObjectStore:
         return ObjectStore(self.bucket, self.key(name))
 
     def list(self) -> Listing:
-        found = self.bucket.request(
-            "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
-        )
+        found = self._list()
         start = self.key("")
 
         def names(keys: Iterable[str]) -> list[str]:
@@ -78,9 +82,7 @@ class ObjectStore:
         return listing
 
     def stat(self) -> dict[str, Stat]:
-        found = self.bucket.request(
-            "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
-        )
+        found = self._list()
         start = self.key("")
         return {
             meta["path"].removeprefix(start): Stat(meta["size"], meta["last_modified"].timestamp())
@@ -149,6 +151,10 @@ class ObjectStore:
                 if (held := self._current(key)[0]) == replaces:
                     raise GenericError("another write to it was under way") from None
                 return held
+            except Exception as error:
+                if not diagnose(error, ()).unsupported:
+                    raise
+                return self._put_unconditionally(key, data, replaces)
             return data
 
         if self.bucket.request("write", key, send) != data:
@@ -160,20 +166,41 @@ class ObjectStore:
         with suppress(CheckpointError):
             self.delete([draft_name(attempt)])
 
-    def delete(self, names: Iterable[str]) -> None:
-        keys = [self.key(name) for name in names]
+    def _put_unconditionally(self, key: str, data: bytes, replaces: bytes | None) -> bytes | None:
+        """Looks before and after, which leaves two writers the same gap as a mount without locks does."""
+        if (held := self._current(key)[0]) != replaces:
+            return held
+        logger.info("%s takes no conditional puts, so %s is written with a plain one.", self.bucket.url, key)
+        self.bucket.client.put(key, data, use_multipart=False)
+        return self._current(key)[0]
 
-        def send(batch: list[str]) -> None:
+    def delete(self, names: Iterable[str]) -> None:
+        keys, count = [self.key(name) for name in names], _BATCH[self.bucket.scheme]
+        for batch in (keys[start : start + count] for start in range(0, len(keys), count)):
+            if not self.bucket.request("delete", batch[0], partial(self._delete_batch, batch)):
+                one = partial(self._delete_one, self.bucket.without_bulk_delete())
+                threads.run_all("delete", min(self.threads, len(batch)), batch, one)
+
+    def _delete_batch(self, keys: Sequence[str]) -> bool:
+        """False if the server has no such call, or has stopped at an object that was gone already."""
+        try:
+            self.bucket.client.delete(keys)
+        except Exception as error:
+            failure = diagnose(error, ())
+            if not (failure.missing or failure.unsupported):
+                raise
+            return failure.missing and len(keys) == 1
+        return True
+
+    def _delete_one(self, client: Client, key: str) -> None:
+        def send() -> None:
             try:
-                self.bucket.client.delete(batch)
+                client.delete(key)
             except FileNotFoundError as error:
                 if not diagnose(error, ()).missing:
                     raise
 
-        # Outside S3, a batch stops at an object that is gone already.
-        count = 1000 if self.bucket.scheme == "s3" else 1
-        for start in range(0, len(keys), count):
-            self.bucket.request("delete", keys[start], partial(send, keys[start : start + count]))
+        self.bucket.request("delete", key, send)
 
     def remove(self) -> None:
         """A prefix is gone with its last object."""
@@ -187,6 +214,11 @@ class ObjectStore:
 
     def key(self, name: str) -> str:
         return f"{self.prefix}/{name}" if self.prefix else name
+
+    def _list(self) -> "ListResult[Sequence[ObjectMeta]]":
+        return self.bucket.request(
+            "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
+        )
 
     def _head(self, key: str) -> "ObjectMeta":
         try:
