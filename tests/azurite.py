@@ -15,7 +15,8 @@ from email.utils import formatdate
 
 import pytest
 
-from tests.programs import free_port, hidden, install, or_skip, running
+from tests import clouds
+from tests.programs import free_port, install, or_skip, running
 
 CONTAINER = "checkpoints"
 ACCOUNT = "tensorkeep"
@@ -49,12 +50,13 @@ class Server:
 
 @contextmanager
 def serve(folder):
-    """A server with one empty container, and its files under `folder`. The machine's Azure settings are hidden."""
+    """A server with one empty container, and its files under `folder`. The machine's cloud settings are dropped."""
     server = Server(free_port())
     command = [install("azurite"), "--blobHost", "127.0.0.1", "--blobPort", str(server.port), "--location", folder]
     command += ["--silent", "--skipApiVersionCheck", "--disableTelemetry"]
     settings = {"PATH": os.environ["PATH"], "HOME": str(folder), "AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}
-    with running(command, settings, folder / "azurite.log", lambda: _make_container(server.port)), hidden("AZURE_"):
+    clouds.isolate()
+    with running(command, settings, folder / "azurite.log", lambda: _make_container(server.port)):
         yield server
 
 

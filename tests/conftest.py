@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import clouds
+
+clouds.isolate()
 # Tests run side by side, and in many ranks, on few cores.
 torch.set_num_threads(1)
 

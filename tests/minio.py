@@ -5,7 +5,6 @@ conftest.py. Other programs use `with serve(folder) as server`.
 """
 
 import http.client
-import os
 import secrets
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import clouds
 from tests.programs import NotInstalled as NotInstalled
-from tests.programs import free_port, hidden, install, or_skip, running
+from tests.programs import free_port, install, or_skip, running
 
 BUCKET = "checkpoints"
 ACCESS_KEY = "tensorkeep-test-access"
@@ -63,7 +63,7 @@ def key_of(url):
 def serve(folder):
     """A server with one empty bucket, and its files under `folder`.
 
-    Meanwhile the machine's own AWS settings are hidden, so that nothing can reach a real account.
+    The machine's own cloud settings are dropped, so that nothing can reach a real account.
     """
     program = install("minio")
     server = Server(free_port(), folder / "data")
@@ -77,10 +77,8 @@ def serve(folder):
         "MINIO_CALLHOME_ENABLE": "off",
     }
     command = [program, "server", "--quiet", "--address", f"127.0.0.1:{server.port}", server.data]
-    with running(command, settings, folder / "minio.log", lambda: _is_ready(server.port)), hidden("AWS_") as patch:
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    clouds.isolate()
+    with running(command, settings, folder / "minio.log", lambda: _is_ready(server.port)):
         yield server
 
 

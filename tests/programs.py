@@ -52,15 +52,6 @@ def running(command, environment, log, is_ready):
 
 
 @contextmanager
-def hidden(prefix):
-    """Without the machine's own settings for one cloud, so that nothing can reach a real account."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(prefix)]:
-            patch.delenv(name)
-        yield patch
-
-
-@contextmanager
 def or_skip():
     """For a fixture. CI must be able to install everything, but its machine may forbid mounts."""
     try:

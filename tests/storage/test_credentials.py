@@ -7,22 +7,24 @@ import shutil
 import ssl
 import subprocess
 import sys
+from datetime import UTC, datetime
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
 import tensorkeep as tk
 from tensorkeep.errors import StorageError
 from tensorkeep.session.schemes import place_at
-from tensorkeep.storage.objects import aws
+from tensorkeep.storage.objects import aws, s3
+from tests.clouds import NOWHERE
 from tests.minio import ACCESS_KEY, SECRET_KEY
-from tests.programs import hidden
 from tests.storage.drive import MIB, noise, write
 from tests.storage.proxy import proxied, refusal
 
 KEYS = f"aws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
 WRONG_KEYS = "aws_access_key_id = other\naws_secret_access_key = other\n"
-START_URL = "http://127.0.0.1:1/start"
+START_URL = f"{NOWHERE}/start"
 
 
 @pytest.fixture
@@ -33,7 +35,8 @@ def config(proxy, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("AWS_CONFIG_FILE")
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.options["endpoint"])
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    # With this set, obstore would be left to find the credentials. AWS_EC2_METADATA_DISABLED stays.
+    monkeypatch.delenv("AWS_METADATA_ENDPOINT")
     return folder / "config"
 
 
@@ -112,6 +115,43 @@ def test_sso_asks_for_a_sign_in_and_then_works(config, proxy, minio, monkeypatch
     assert len(proxy.seen("/federation/credentials")) == 1
 
 
+@pytest.mark.parametrize("size", [9, MIB])
+def test_credentials_that_have_worked_are_asked_for_again_when_their_renewal_fails(proxy, size):
+    outages = []
+
+    def provider():
+        if outages:
+            raise outages.pop()
+        return {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY, "expires_at": datetime.now(UTC)}
+
+    options = {name: proxy.options[name] for name in ("endpoint", "retry_config")} | {"credential_provider": provider}
+    store = signed_in(proxy.upstream.new_root(), options)
+    outages += [ConnectionError("the service is down")]
+    with pytest.raises(StorageError, match="no valid credentials"):
+        store.put("file", noise(size))
+    store.put("file", b"old")
+
+    outages += [ConnectionError("the service is down")] * 2
+    store.put("file", noise(size))
+
+    assert not outages and store.get("file", size) == noise(size)
+
+
+@pytest.mark.parametrize("query", ["", "uploads=", "partNumber=2&uploadId=a%2Bb%2F.~"])
+def test_an_upload_is_signed_as_botocore_signs_it(query):
+    botocore = pytest.importorskip("botocore.auth")
+    url, digest = f"{NOWHERE}/bucket/my%20run/%C3%A9%2B~?{query}", hashlib.sha256(b"data").hexdigest()
+    keys = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY, "token": "a/b+c=="}
+
+    headers = s3.Signer(lambda: keys).headers("PUT", urlsplit(url), "eu-north-1", digest)
+
+    ours = headers.pop("authorization").rpartition("=")[2]
+    request = pytest.importorskip("botocore.awsrequest").AWSRequest("PUT", url, headers)
+    request.context["timestamp"] = headers["x-amz-date"]
+    theirs = botocore.S3SigV4Auth(SimpleNamespace(secret_key=SECRET_KEY), "s3", "eu-north-1")
+    assert ours == theirs.signature(theirs.string_to_sign(request, theirs.canonical_request(request)), request)
+
+
 def test_what_is_missing_is_named(config, minio, monkeypatch):
     with pytest.raises(ValueError, match=r"absent.*AWS_PROFILE"):
         place_at(minio.new_root(), {"profile": "absent"})
@@ -149,7 +189,7 @@ def test_a_private_certificate_is_refused_until_it_is_named(minio, tmp_path, mon
 
 
 @pytest.mark.server
-def test_azure_sends_the_token_of_az_login(tmp_path):
+def test_azure_sends_the_token_of_az_login(tmp_path, monkeypatch):
     pytest.importorskip("azure.identity", minversion="1.24")
     program = tmp_path / "az"
     program.write_text(
@@ -157,10 +197,12 @@ def test_azure_sends_the_token_of_az_login(tmp_path):
     )
     program.chmod(0o755)
 
-    with hidden("AZURE_") as patch, proxied(SimpleNamespace()) as proxy:
-        # This leaves the machine's identity service out of azure-identity's chain.
-        patch.setenv("AZURE_TOKEN_CREDENTIALS", "AzureCliCredential")
-        patch.setenv("PATH", str(tmp_path), prepend=":")
+    # This leaves the machine's identity service out of azure-identity's chain.
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "AzureCliCredential")
+    monkeypatch.delenv("AZURE_MSI_ENDPOINT")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+    with proxied(SimpleNamespace()) as proxy:
         proxy.intercept = lambda request: refusal(404, "BlobNotFound")
         store = signed_in("az://data/run", {"account_name": "a", "endpoint": f"http://127.0.0.1:{proxy.server_port}"})
 

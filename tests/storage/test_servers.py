@@ -8,7 +8,9 @@ import torch
 import tensorkeep as tk
 from tensorkeep.errors import NotFoundError, StorageError
 from tensorkeep.session.schemes import place_at
+from tensorkeep.storage.objects.settings import UPLOAD_TIMEOUT, Settings
 from tests.azurite import ACCOUNT, CONTAINER, KEY
+from tests.clouds import NOWHERE
 from tests.storage.drive import MIB, commit, noise, write
 from tests.storage.proxy import PART, proxied, refusal
 from tests.training import assert_same
@@ -137,9 +139,33 @@ def test_azure_takes_abfss_addresses_and_connection_strings(azurite, monkeypatch
     assert load(long, None) == {"step": 7}
 
 
-def test_an_abfss_address_names_its_account_and_its_cloud(azurite):
-    store = place_at("abfss://data@lake.dfs.core.usgovcloudapi.net/run", {"account_key": KEY}).store
+def test_an_abfss_address_names_its_account_and_its_cloud():
+    config = Settings.of("az", {"account_key": KEY}, "lake.dfs.core.usgovcloudapi.net").config
 
-    assert store.location == "abfss://data@lake.dfs.core.usgovcloudapi.net/run"
-    assert store.bucket.client.config["account_name"] == "lake"
-    assert store.bucket.client.config["endpoint"] == "https://lake.blob.core.usgovcloudapi.net"
+    assert (config["account_name"], config["endpoint"]) == ("lake", "https://lake.blob.core.usgovcloudapi.net")
+
+
+@pytest.mark.parametrize(
+    ("options", "host", "variable"),
+    [({"account_name": "ours"}, "", None), ({}, "ours", None), ({}, "", "AZURE_STORAGE_ACCOUNT_NAME")],
+)
+def test_the_connection_string_of_another_account_is_left_alone(monkeypatch, options, host, variable):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"AccountName=other;AccountKey={KEY};BlobEndpoint={NOWHERE}")
+    if variable:
+        monkeypatch.setenv(variable, "ours")
+
+    assert not {"other", KEY, NOWHERE} & set(Settings.of("az", options, host).config.values())
+
+
+def test_azure_sends_a_stalled_block_again(azurite):
+    with proxied(azurite) as proxy:
+        store = place_at(azurite.new_root(), proxy.options | {"client_options": {"timeout": "3s"}}).store
+        proxy.spoil("comp=block&", "stall", times=1)
+
+        write(store, "file", noise(9 * MIB))
+
+        assert len(proxy.seen("comp=block&")) > 2
+    assert place_at(store.location, azurite.options).store.get("file", 9 * MIB) == noise(9 * MIB)
+    # The same holds with the default timeout only if the retries outlast it.
+    defaults = place_at(store.location, azurite.options).store.bucket.uploader
+    assert defaults.retry_config["retry_timeout"] > UPLOAD_TIMEOUT

@@ -93,7 +93,7 @@ def complete(config: dict[str, Any], provider: Any) -> tuple[dict[str, Any], Any
     if profile or not (provider or "access_key_id" in _plain(config)):
         is_anonymous = str(known.get("skip_signature")).lower() in ("true", "1")
         has_keys = "access_key_id" in (_plain(config) if profile else known)
-        has_source = any(name in known for name in _OBSTORE_SOURCES) or _plain(config).keys() & _ROLE_SOURCES
+        has_source = not profile and (known.keys() & _OBSTORE_SOURCES or _plain(config).keys() & _ROLE_SOURCES)
         shared, found = _from_profile(profile, not (provider or is_anonymous or has_keys or has_source), known)
         provider = provider or found
     if shared.get("region") and not known.keys() & {"region", "default_region"}:

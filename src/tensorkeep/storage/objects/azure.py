@@ -14,12 +14,9 @@ _CONNECTION = {
     "SharedAccessSignature": "sas_key",
     "BlobEndpoint": "endpoint",
 }
-# Names with which obstore has credentials of its own, or is told where to get them.
-_CREDENTIAL = re.compile(
-    r"(account|access|master|sas)_key|token|client_secret|use_(azure_cli|emulator)|skip_signature|credential_type"
-    r"|(msi|identity)_endpoint|object_id|msi_resource_id",
-    re.I,
-)
+# Names with which obstore has credentials of its own, and those that tell it which identity to ask for.
+_CREDENTIAL = re.compile(r"(account|access|master|sas)_key|token|client_secret|use_(azure_cli|emulator)|skip_signature")
+_IDENTITY = re.compile(r"credential_type|(msi|identity)_endpoint|object_id|msi_resource_id")
 
 
 @dataclass(frozen=True)
@@ -45,20 +42,36 @@ def _plain(name: str) -> str:
 def complete(config: dict[str, Any], provider: Any, host: str) -> tuple[dict[str, Any], Any]:
     """obstore's configuration and credential provider. `host` is that of an abfss:// address, or empty."""
     config = {"skip_signature" if name == "anon" else name: value for name, value in config.items()}
-    # AZURE_TOKEN_CREDENTIALS is azure-identity's own.
-    variables = [name for name in os.environ if name.startswith("AZURE_") and name != "AZURE_TOKEN_CREDENTIALS"]
-    has_credentials = provider or any(map(_CREDENTIAL.search, [*config, *variables]))
-    text = config.pop("connection_string", None if has_credentials else os.getenv("AZURE_STORAGE_CONNECTION_STRING"))
-    fields = dict(item.strip().partition("=")[::2] for item in (text or "").split(";"))
-    defaults = {option: fields[name] for name, option in _CONNECTION.items() if name in fields}
     if host:
         config = {name: value for name, value in config.items() if _plain(name) != "account_name"}
         config["account_name"] = host.partition(".")[0]
-        # An account of Data Lake Storage answers the calls for blobs under this name.
-        if "." in host and "endpoint" not in map(_plain, variables):
-            defaults.setdefault("endpoint", f"https://{host.replace('.dfs.', '.blob.', 1)}")
-    given = set(map(_plain, config))
+    given = {_plain(name): value for name, value in config.items()}
+    known = {_plain(name): value for name, value in os.environ.items() if name.startswith("AZURE_")} | given
+    # This one is azure-identity's own.
+    known.pop("token_credentials", None)
+    has_credentials = provider or any(map(_CREDENTIAL.search, known))
+
+    defaults = _from_connection_string(known.get("connection_string") or "")
+    is_other_account = "account_name" in known and known["account_name"] != defaults.get("account_name")
+    if not config.pop("connection_string", None) and (has_credentials or is_other_account):
+        defaults = {}
+    # An account of Data Lake Storage answers the calls for blobs under this name.
+    if "." in host and "endpoint" not in known:
+        defaults.setdefault("endpoint", f"https://{host.replace('.dfs.', '.blob.', 1)}")
     config |= {name: value for name, value in defaults.items() if name not in given}
-    if not (has_credentials or text or "client_id" in given) and find_spec("azure") and find_spec("azure.identity"):
+
+    is_settled = has_credentials or "client_id" in given or any(map(_IDENTITY.search, known))
+    if (
+        not (is_settled or any(map(_CREDENTIAL.search, defaults)))
+        and find_spec("azure")
+        and find_spec("azure.identity")
+    ):
         provider = _Identity(forks.PerProcess(_default_provider))
     return config, provider
+
+
+def _from_connection_string(text: str) -> dict[str, str]:
+    fields = dict(item.strip().partition("=")[::2] for item in text.split(";"))
+    if {"AccountName", "EndpointSuffix"} <= fields.keys():
+        fields.setdefault("BlobEndpoint", f"https://{fields['AccountName']}.blob.{fields['EndpointSuffix']}")
+    return {option: fields[name] for name, option in _CONNECTION.items() if name in fields}

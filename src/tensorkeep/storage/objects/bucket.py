@@ -4,9 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -15,7 +14,10 @@ from tensorkeep.runtime import forks, interrupts
 from tensorkeep.runtime.log import logger
 from tensorkeep.storage.objects import s3
 from tensorkeep.storage.objects.failures import Failure, diagnose, redact
-from tensorkeep.storage.objects.settings import Settings
+from tensorkeep.storage.objects.settings import UPLOAD_TIMEOUT, Settings
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
 
 T = TypeVar("T")
 Client = S3Store | GCSStore | AzureStore
@@ -26,8 +28,6 @@ _QUIET_RETRIES = 2
 _FIRST_CONTACT_RETRIES = 10
 # Once a request has been retried in vain for this many seconds, the tidying right after it is not as patient.
 _LONG_WAIT, _AFTERMATH = 60.0, 5.0
-# obstore sees no progress in an upload, so this has to be enough for a slow one.
-_UPLOAD_TIMEOUT = timedelta(minutes=10)
 
 # The first process to make a request.
 _runtime_owner = functools.cache(forks.Owner)
@@ -49,7 +49,7 @@ class Bucket:
         # obstore does not retry a reply that is cut short or a conditional put, so `request` does it all.
         self.client = self._connect({"timeout": "1day", "read_timeout": "30s"}, {"max_retries": 0})
         # Nothing comes back while a part goes out, so silence is no sign of a stall here.
-        self.uploader = self._connect({"timeout": _UPLOAD_TIMEOUT}, self.settings.retries)
+        self.uploader = self._connect({"timeout": UPLOAD_TIMEOUT}, self.settings.upload_retries)
 
     def without_bulk_delete(self) -> Client:
         if self.scheme != "s3":
@@ -85,7 +85,9 @@ class Bucket:
         retries = 0
         while isinstance(outcome, Failure):
             self._has_answered |= outcome.status is not None
-            if not outcome.passing or not again():
+            # Credentials that have worked are being renewed, by a service that can be down for a moment too.
+            may_pass = outcome.passing or (outcome.unsigned and self._has_answered)
+            if not may_pass or not again():
                 raise outcome.error(action, location)
             if (pause := next(pauses, None)) is None or (retries == _FIRST_CONTACT_RETRIES and not self._has_answered):
                 if monotonic() - started > _LONG_WAIT:
@@ -98,6 +100,16 @@ class Bucket:
             outcome = self._attempt(send)
         self._has_answered = True
         return outcome
+
+    def head(self, key: str) -> "ObjectMeta":
+        """For `request` to send."""
+        try:
+            return self.client.head(key)
+        except Exception as error:
+            if diagnose(error, ()).status not in (400, 404):
+                raise
+        # Only the reply to a GET has a body, which tells a missing object from a missing bucket, and says why a 400.
+        return self.client.get(key).meta
 
     def _follow(self, failure: Failure) -> bool:
         """Turn to the bucket's own region, if the failure comes of asking another."""

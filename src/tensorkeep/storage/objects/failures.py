@@ -40,6 +40,8 @@ class Failure:
     number: int = errno.EIO
     # What the server answered, if it did.
     status: int | None = None
+    # Whether there were no credentials to send it with.
+    unsigned: bool = False
     # Whether a plainer form of the request may work.
     unsupported: bool = False
     # For a bucket in another region: that region if the reply names it, and the URL that was asked.
@@ -80,7 +82,7 @@ def _no_answer(error: BaseException, text: str, details: str, secrets: Sequence[
     if isinstance(error, UnauthenticatedError):
         reason = "there are no valid credentials: " + reason.rpartition("credential provider: ")[2]
         advice = "" if NO_CREDENTIALS[:20] in reason else "Sign in again, or check the credentials."
-        return Failure(reason, advice, number=errno.EACCES)
+        return Failure(reason, advice, number=errno.EACCES, unsigned=True)
     if "InvalidCertificate" in details:
         advice = "Name the authority's certificate in AWS_CA_BUNDLE, or as root_certificate in client_options."
         return Failure(reason, advice)

@@ -25,7 +25,7 @@ from urllib.error import HTTPError
 from urllib.parse import SplitResult, parse_qs, quote, urlencode, urlsplit
 
 import obstore
-from obstore.exceptions import GenericError
+from obstore.exceptions import GenericError, UnauthenticatedError
 
 from tensorkeep.runtime import threads
 from tensorkeep.storage.objects import aws
@@ -99,7 +99,10 @@ class Signer:
     def headers(self, method: str, url: SplitResult, region: str, digest: str) -> dict[str, str]:
         now, keys = datetime.now(UTC), self._keys
         if keys is None or (keys.get("expires_at") and keys["expires_at"] < now + _RENEW_BEFORE):
-            keys = self._keys = self._provider()
+            try:
+                keys = self._keys = self._provider()
+            except Exception as error:
+                raise UnauthenticatedError(str(error)) from None
         stamp = f"{now:%Y%m%dT%H%M%SZ}"
         headers = {"host": _host(url), "x-amz-content-sha256": digest, "x-amz-date": stamp}
         if keys.get("token"):

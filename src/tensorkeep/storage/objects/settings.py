@@ -16,6 +16,9 @@ _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _ENDPOINT = re.compile(r"(aws_|azure_|azure_storage_|google_)?(endpoint|endpoint_url(_s3)?|base_url)", re.I)
 _SECRET = re.compile(r"key|secret|token|password|authorization", re.I)
 _RETRIES = {"max_retries": 1000, "retry_timeout": timedelta(minutes=4)}
+# obstore sees no progress in an upload, so this has to be enough for a slow one, and the retries have to outlast it.
+UPLOAD_TIMEOUT = timedelta(minutes=10)
+_UPLOAD_RETRIES = {"retry_timeout": UPLOAD_TIMEOUT + timedelta(minutes=1)}
 _BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 4}
 # By the start of a unit's name, as obstore reads a duration such as "2h 37min".
 _UNITS = {"n": 1e-9, "u": 1e-6, "ms": 1e-3, "mil": 1e-3, "s": 1, "mo": 2.63e6, "M": 2.63e6, "m": 60, "h": 3600}
@@ -27,6 +30,7 @@ class Settings:
     config: dict[str, Any]
     client: dict[str, Any]
     retries: dict[str, Any]
+    upload_retries: dict[str, Any]
     credential_provider: Any
     secrets: list[str] = field(compare=False)
 
@@ -34,8 +38,8 @@ class Settings:
     def of(cls, scheme: str, options: Mapping[str, Any], host: str = "") -> "Settings":
         config = {name: value for name, value in options.items() if value is not None}
         client = dict(config.pop("client_options", {}))
-        retries: dict[str, Any] = _RETRIES | dict(config.pop("retry_config", {}))
-        retries["backoff"] = _BACKOFF | retries.get("backoff", {})
+        wanted = dict(config.pop("retry_config", {}))
+        wanted["backoff"] = _BACKOFF | wanted.get("backoff", {})
         provider = config.pop("credential_provider", None)
         config |= config.pop("config", {})
         trusted = None
@@ -61,7 +65,8 @@ class Settings:
                 if not client.get("allow_http"):
                     raise ValueError(f"Cannot read {trusted}: {error.strerror}. Check AWS_CA_BUNDLE.") from None
         secrets = [value.strip() for name, value in named if _SECRET.search(name) and isinstance(value, str)]
-        return cls(config, client, retries, provider, sorted(filter(None, secrets), key=len, reverse=True))
+        secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        return cls(config, client, _RETRIES | wanted, _RETRIES | _UPLOAD_RETRIES | wanted, provider, secrets)
 
     def seconds(self, name: str, default: float) -> float:
         """One of the client's timeouts, which obstore has found to be well formed."""

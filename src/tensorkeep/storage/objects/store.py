@@ -92,7 +92,7 @@ class ObjectStore:
 
     def open(self, name: str) -> ObjectReader:
         key = self.key(name)
-        meta = self.bucket.request("read", key, lambda: self._head(key))
+        meta = self.bucket.request("read", key, partial(self.bucket.head, key))
         return ObjectReader(self.bucket, key, meta["size"], meta["e_tag"])
 
     def get(self, name: str, limit: int) -> bytes:
@@ -219,13 +219,6 @@ class ObjectStore:
         return self.bucket.request(
             "list", self.prefix, lambda: self.bucket.client.list_with_delimiter(self.prefix or None)
         )
-
-    def _head(self, key: str) -> "ObjectMeta":
-        try:
-            return self.bucket.client.head(key)
-        except FileNotFoundError:
-            # Only the reply to a GET has a body, which tells a missing object from a missing bucket.
-            return self.bucket.client.get(key).meta
 
     def _current(self, key: str) -> "tuple[bytes | None, UpdateVersion | None]":
         try:

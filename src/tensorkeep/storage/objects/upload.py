@@ -168,7 +168,7 @@ class Upload:
         """Whether only the last reply was lost. Nobody else writes under this name."""
         if self._finishing and not self._error:
             with suppress(StorageError):
-                meta = self._bucket.request("check", self._key, lambda: self._bucket.client.head(self._key))
+                meta = self._bucket.request("check", self._key, partial(self._bucket.head, self._key))
                 return meta["size"] == self._size
         return False
 
