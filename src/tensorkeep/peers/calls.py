@@ -36,6 +36,8 @@ _MOST_DAMAGED = 3
 _STREAM_SHARE = 0.25
 # A connection is pinged after this share of the timeout, and replaced if it stays silent for as long again.
 _PING_SHARE = 0.25
+# Without the last, gRPC waits a minute for the answer to a ping, whatever the keepalive's timeout says.
+_PING_OPTIONS = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
 _PASSING = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
@@ -137,7 +139,7 @@ class PeerClient:
         # With the scheme, a host called "unix" is a host.
         target = f"dns:///{self.address.target}"
         wait = int(1000 * min(self.address.timeout * _PING_SHARE, 3600)) + 1
-        pings = ("grpc.keepalive_time_ms", wait), ("grpc.keepalive_timeout_ms", wait)
+        pings = [(name, wait) for name in _PING_OPTIONS]
         return ChannelCache.get_stub(target, _Stub, options=(*_OPTIONS, *pings), channel_credentials=credentials)
 
     def _capped(self, replies: Iterable[bytes], limit: int) -> Iterator[bytes]:

@@ -88,7 +88,7 @@ def complete(config: dict[str, Any], provider: Any) -> tuple[dict[str, Any], Any
     config = {_SPELLINGS.get(name, name): value for name, value in config.items() if value is not None}
     profile, verify = config.pop("profile", None), config.pop("verify", None)
     config, provider = _over_environment(config, provider)
-    known, shared = effective(config), {}
+    known, shared = effective(config), dict[str, Any]()
     # Keys in the options may be another account's than the profile's endpoint.
     if profile or not (provider or "access_key_id" in _plain(config)):
         is_anonymous = str(known.get("skip_signature")).lower() in ("true", "1")

@@ -202,10 +202,10 @@ class Connection:
                 return reply, text.decode(errors="replace")
 
     def _counted(self, body: Body) -> Iterator[memoryview]:
-        for data in map(memoryview, body):
+        for data in body:
             for start in range(0, len(data), _PIECE):
                 self._pieces += 1
-                yield data[start : start + _PIECE]
+                yield memoryview(data)[start : start + _PIECE]
 
     @contextmanager
     def _watched(self, connected: socket.socket) -> Iterator[None]:

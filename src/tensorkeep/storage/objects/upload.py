@@ -177,7 +177,8 @@ def _parts(blocks: Iterable[bytes], size: int) -> Iterator[s3.Body]:
     """The blocks' bytes, cut anew without a copy. An empty file has one empty part."""
     part: list[memoryview] = []
     room, is_first = size, True
-    for block in map(memoryview, blocks):
+    for data in blocks:
+        block = memoryview(data)
         while block:
             part.append(block[:room])
             block, room = block[room:], room - len(part[-1])
