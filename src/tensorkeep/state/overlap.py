@@ -35,8 +35,19 @@ def _geometry(live: torch.Tensor | np.ndarray) -> tuple[int, Shape]:
     return live.data_ptr(), tuple(step * live.itemsize for step in live.stride())
 
 
+def bounds(live: torch.Tensor | np.ndarray) -> tuple[int, int, bool]:
+    """The addresses of the first and past the last byte, and whether its own elements may overlap."""
+    start, strides = _geometry(live)
+    reach, is_folded = live.itemsize, False
+    for step, length in sorted(zip(strides, live.shape, strict=True), key=lambda dim: abs(dim[0])):
+        is_folded |= length > 1 and abs(step) < reach
+        reach += abs(step) * (length - 1)
+        start += min(step, 0) * (length - 1)
+    return start, start + reach, is_folded
+
+
 def _spans(regions: Sequence[Region]) -> Iterator[tuple[_Span, bool]]:
-    """From the first to past the last byte of each region, and whether its own elements may overlap."""
+    """The `bounds` of the regions that have bytes at a known address."""
     for position, (live, *_) in enumerate(regions):
         device, size = -1, live.nbytes
         if not size:
@@ -49,13 +60,8 @@ def _spans(regions: Sequence[Region]) -> Iterator[tuple[_Span, bool]]:
             if live.is_contiguous():
                 yield _Span(device, address, address + size, position), False
                 continue
-        start, strides = _geometry(live)
-        reach, is_folded = live.itemsize, False
-        for step, length in sorted(zip(strides, live.shape, strict=True), key=lambda dim: abs(dim[0])):
-            is_folded |= length > 1 and abs(step) < reach
-            reach += abs(step) * (length - 1)
-            start += min(step, 0) * (length - 1)
-        yield _Span(device, start, start + reach, position), is_folded
+        start, stop, is_folded = bounds(live)
+        yield _Span(device, start, stop, position), is_folded
 
 
 def conflicts(regions: Sequence[Region], read: Callable[[list[Read]], None]) -> Iterator[tuple[Keys, Keys]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tensorkeep.format import merge, paths, tree
@@ -27,6 +28,7 @@ class Contents(NamedTuple):
     # Or generators, which are filled in place too.
     tensors: bool = False
     parameters: bool = False
+    arrays: bool = False
 
 
 @dataclass(slots=True)
@@ -48,7 +50,8 @@ class Visits:
     def contents(self, live: Any, matching: Matching) -> Contents:
         kind = matching.kind_of(live)
         if not kind.holds_items:
-            return Contents(kind.is_object, kind.is_filled, isinstance(live, torch.Tensor) and live.requires_grad)
+            is_trained = isinstance(live, torch.Tensor) and live.requires_grad
+            return Contents(kind.is_object, kind.is_filled, is_trained, isinstance(live, np.ndarray))
         if id(live) not in self._contents:
             found = {self.contents(item, matching) for _, item in containers.children(live)}
             self._contents[id(live)] = Contents(*map(any, zip(*found, strict=True))), live

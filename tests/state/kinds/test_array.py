@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -25,13 +27,13 @@ LIVE = {
 
 @pytest.mark.parametrize("name", LIVE)
 def test_an_array_is_filled_in_place_and_can_be_saved(tmp_path, name):
-    tk.save({"a": values(), "nested": {"b": values() + 1}}, tmp_path / "old")
+    tk.save({"a": values(), "nested": [{"b": values() + 1}]}, tmp_path / "old")
     (tmp_path / "b").mkdir()
     a, b = LIVE[name](tmp_path), LIVE[name](tmp_path / "b")
-    state = {"a": a, "nested": {"b": b}}
+    state = {"a": a, "nested": [{"b": b}]}
     tk.restore(state, tmp_path / "old")
     assert state["a"] is a
-    assert state["nested"]["b"] is b
+    assert state["nested"][0]["b"] is b
     assert_same([np.asarray(a), np.asarray(b)], [values(), values() + 1])
     tk.save(state, tmp_path / "new")
     assert_same(tk.load(tmp_path / "new"), tk.load(tmp_path / "old"))
@@ -56,6 +58,29 @@ def test_one_array_in_two_places_stays_one_if_it_was_saved_so(root):
     tk.restore(state := dict.fromkeys("ab", np.zeros((3, 4))), root)
     assert state["a"] is state["b"]
     assert_same(state["a"], values())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda base: [base[:2], base[1:]],
+        lambda base: [base[:2]] * 2,
+        lambda base: [base[:2]],
+        lambda base: [base[:2], np.zeros(5)],
+        lambda base: deque([base[:2], np.zeros(2)]),
+    ],
+)
+def test_arrays_that_come_and_go_are_replaced_and_not_written_to(root, make):
+    tk.save({"frames": (stored := [np.ones(2), np.full(2, 2.0)])}, root)
+    tk.restore(state := {"frames": make(base := np.zeros(3))}, root)
+    assert_same(list(state["frames"]), stored)
+    assert not base.any()
+
+
+@pytest.mark.parametrize("array", [np.array([object()]), np.ma.masked_less(values(), 5)])
+def test_one_that_cannot_be_saved_is_told_of_at_once(root, array):
+    with pytest.warns(tk.CheckpointWarning, match="will be refused"), tk.Checkpointer(root, {"a": array}):
+        pass
 
 
 def test_a_mask_is_never_dropped_nor_left_over_stored_values(root):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from tensorkeep.format import boxes, dtypes
+from tensorkeep.format import boxes, dtypes, tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
+from tensorkeep.state import overlap
 from tensorkeep.state.kinds.kind import Finish, Kind
-from tensorkeep.state.overlap import Region
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
@@ -27,6 +28,9 @@ class ArrayKind(Kind):
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         # The value codec refuses a subclass with attributes of its own, such as a mask, which would be lost.
         return np.asarray(value) if _is_bare(value) else value
+
+    def check(self, value: Any, keys: Keys) -> Any:
+        return None if _is_bare(value) and not value.dtype.hasobject else value
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         stored = matching.own_value(stored, keys)
@@ -50,6 +54,19 @@ class ArrayKind(Kind):
         return value
 
 
+def all_fit(live: Any, stored: Any) -> bool:
+    """Whether a container has the stored layout, and its arrays a place for each stored element.
+
+    Any other is data that comes and goes, such as a history or the overlapping frames of a replay buffer.
+    """
+    ours, theirs = dict(tree.leaves(live)), dict(tree.leaves(stored))
+    arrays = {keys: leaf for keys, leaf in ours.items() if isinstance(leaf, np.ndarray)}
+    if list(ours) != list(theirs) or not all(_can_hold(leaf, theirs[keys]) for keys, leaf in arrays.items()):
+        return False
+    bounds = sorted(overlap.bounds(leaf)[:2] for leaf in arrays.values() if leaf.size)
+    return bool(arrays) and all(first[1] <= second[0] for first, second in pairwise(bounds))
+
+
 def _is_bare(array: np.ndarray) -> bool:
     return isinstance(array, np.matrix | np.memmap) or not getattr(array, "__dict__", None)
 
@@ -61,7 +78,7 @@ def _fill(live: np.ndarray, stored: Composite, keys: Keys, matching: Matching) -
         matching.report.matched += 1
         matching.fill(torch.from_numpy(live.reshape(-1).view(np.uint8)), part, keys)
         return lambda: None
-    matching.regions.append(Region(live, part, boxes.whole(part.shape), keys))
+    matching.regions.append(overlap.Region(live, part, boxes.whole(part.shape), keys))
     value = matching.fresh(stored)
     return lambda: np.copyto(live, value())
 

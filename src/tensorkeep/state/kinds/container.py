@@ -13,6 +13,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.typed import Typed
 from tensorkeep.format.values import NESTING_LIMIT
 from tensorkeep.state import containers
+from tensorkeep.state.kinds import array
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.plain import PlainKind, fresh, unboxed
 from tensorkeep.state.selection import HOLE
@@ -51,6 +52,8 @@ class ContainerKind(PlainKind):
         if isinstance(live, dict) and isinstance(stored, dict) and _has_names(live):
             return restore_by_key(live, stored, keys, matching.report.unexpected if holds.tensors else None, matching)
         if holds.tensors and _same_keys(live, stored) and not (_is_queue(live, stored) and not holds.parameters):
+            return _restore_items(live, stored, keys, matching)
+        if holds.arrays and not isinstance(live, deque) and _same_keys(live, stored) and array.all_fit(live, stored):
             return _restore_items(live, stored, keys, matching)
         value = matching.rebuild(live, stored, keys)
         return lambda: containers.overwrite(live, value())
