@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensorkeep as tk
 from tests.launch import launch, outcome
+from tests.roots import held_up
 from tests.state.nets import lists
 from tests.state.subclasses import inside
 from tests.training import assert_same
@@ -29,9 +30,9 @@ CONFIGS = {
 OPTIMIZERS = ["AdamW8bit", "AdamW4bit", "AdamWFp8"]
 
 
-def layers(seed):
+def layers(seed, width=96):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(128, 96), nn.Tanh(), nn.Linear(96, 128))
+    return nn.Sequential(nn.Linear(128, width), nn.Tanh(), nn.Linear(width, 128))
 
 
 def quantized(name, seed):
@@ -108,13 +109,32 @@ def test_low_bit_optimizers_go_on_bit_for_bit(root, name, steps_before):
     assert_same(contents(train(new)), contents(train(old)))
 
 
+def float8_training():
+    state = {"model": (model := float8_layers(1, 256)), "optim": torch.optim.AdamW(model.parameters())}
+    assert hasattr(model[0].weight, "__tensor_flatten__")
+    return state
+
+
+@pytest.mark.parametrize(
+    ("make", "is_deferred"), [(float8_training, True), (lambda: with_optimizer("AdamW8bit", layers(1, 1024)), False)]
+)
+def test_a_step_right_after_a_save_does_not_leak_into_inner_tensors(root, make, is_deferred):
+    wanted = contents(old := train(make()))
+    with tk.Checkpointer(root, old, overlap="all") as ckpt, held_up() as waited:
+        ckpt.save(1)
+        train(old)
+        assert waited.is_set() == is_deferred
+    tk.restore(new := make(), root)
+    assert_same(contents(new), wanted)
+
+
 def sharded(model):
     return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
-def float8_layers(seed):
+def float8_layers(seed, width=96):
     config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
-    return float8.convert_to_float8_training(layers(seed), config=config)
+    return float8.convert_to_float8_training(layers(seed, width), config=config)
 
 
 def sharded_rows(weight):
