@@ -24,6 +24,7 @@ from tests.storage.proxy import proxied, refusal
 
 KEYS = f"aws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
 WRONG_KEYS = "aws_access_key_id = other\naws_secret_access_key = other\n"
+ROLE = "arn:aws:iam::123456789012:role/train"
 START_URL = f"{NOWHERE}/start"
 
 
@@ -113,6 +114,38 @@ def test_sso_asks_for_a_sign_in_and_then_works(config, proxy, minio, monkeypatch
     (cache / f"{hashlib.sha1(START_URL.encode()).hexdigest()}.json").write_text(json.dumps(token))
     assert_works(signed_in(minio.new_root()))
     assert len(proxy.seen("/federation/credentials")) == 1
+
+
+@pytest.mark.parametrize("way", ["AssumeRole", "AssumeRoleWithWebIdentity", "container"])
+def test_a_role_gives_the_keys(config, proxy, minio, monkeypatch, way):
+    keys = {"AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY, "Expiration": "2099-01-01T00:00:00Z"}
+    fields = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
+    reply = f"<Reply><{way}Result><Credentials>{fields}<SessionToken/></Credentials></{way}Result></Reply>"
+    if way == "AssumeRole":
+        config.write_text(f"[default]\nrole_arn = {ROLE}\nsource_profile = user\n[profile user]\n{WRONG_KEYS}")
+    elif way == "AssumeRoleWithWebIdentity":
+        (token := config.with_name("token")).write_text("the pod's")
+        monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(token))
+        monkeypatch.setenv("AWS_ROLE_ARN", ROLE)
+    else:
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{proxy.options['endpoint']}/")
+        reply = json.dumps(keys | {"Token": ""})
+    proxy.intercept = lambda request: request.line.endswith(" /") and (200, {}, reply.encode())
+
+    assert_works(signed_in(minio.new_root()))
+
+    assert len(proxy.seen(" /$")) == 1
+
+
+def test_a_role_is_asked_for_in_the_region_that_is_set(config, proxy, minio, monkeypatch):
+    config.write_text(f"[default]\nrole_arn = {ROLE}\nsource_profile = user\n[profile user]\n{WRONG_KEYS}")
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    proxy.intercept = lambda request: refusal(403, "AccessDenied")
+
+    with pytest.raises(StorageError, match="AssumeRole"):
+        signed_in(minio.new_root()).list()
+
+    assert "/eu-north-1/sts/" in proxy.requests[0].headers["authorization"]
 
 
 @pytest.mark.parametrize("size", [9, MIB])

@@ -65,10 +65,13 @@ def _no_credentials() -> None:
     raise StorageError(NO_CREDENTIALS)
 
 
-def _session(profile: str | None) -> Any:
+def _session(profile: str | None, region: str | None) -> Any:
     from botocore.session import Session
 
-    return Session(profile=profile)
+    session = Session(profile=profile)
+    # botocore needs a region to ask for a role's credentials, and does not read AWS_REGION.
+    session.set_config_variable("region", region or session.get_config_variable("region") or "us-east-1")
+    return session
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +123,7 @@ def _from_profile(profile: str | None, needs_keys: bool, known: dict[str, Any]) 
         return {}, _no_credentials if needs_keys and is_off else None
     from botocore.exceptions import BotoCoreError
 
-    session = forks.PerProcess(partial(_session, profile))
+    session = forks.PerProcess(partial(_session, profile, known.get("region") or known.get("default_region")))
     try:
         shared = dict(session.get().get_scoped_config())
         services = session.get().full_config.get("services", {}).get(shared.get("services"), {})
