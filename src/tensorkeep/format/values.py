@@ -47,6 +47,13 @@ class Ref(msgspec.Struct, frozen=True, gc=False):
     strides: tuple[int, ...] | None = None
 
 
+class Constant(msgspec.Struct):
+    """What is stored again and again, unchanged and at one place. If it needs no hook, it is encoded only once."""
+
+    value: Any
+    encoded: msgspec.Raw | None = None
+
+
 # Is shown each value that is no built-in, with its place. Returns a `Ref`, something to store in its
 # stead, or the value itself to leave it to the codec.
 Hook = Callable[[Any, Keys], Any]
@@ -105,6 +112,8 @@ class Encoder:
             return self._pack_container(value, keys, depth, is_key)
         if kind is Ref:
             return _pack_ref(value)
+        if kind is Constant:
+            return value.encoded or self._pack_constant(value, keys, depth)
         self._asked += 1
         try:
             instead = _as_key(value, keys) if is_key else self._hook(value, keys)
@@ -124,6 +133,12 @@ class Encoder:
         if type(instead) is Ref:
             return _pack_ref(instead)
         return self._pack(instead, keys, depth, is_key)
+
+    def _pack_constant(self, constant: Constant, keys: Keys, depth: int) -> Any:
+        asked, packed = self._asked, self._pack(constant.value, keys, depth, False)
+        if self._asked == asked:
+            constant.encoded = msgspec.Raw(msgspec.msgpack.encode(packed))
+        return packed
 
     def _plain(self, value: Any, keys: Keys) -> Any:
         if isinstance(value, enum.Enum):

@@ -15,6 +15,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.runtime import log
 from tensorkeep.state import fence, stale
 from tensorkeep.state.kinds import kind_of
+from tensorkeep.state.leaf_cache import LeafCache
 from tensorkeep.state.leaves import Leaf, Leaves
 from tensorkeep.state.survey import Survey
 
@@ -38,16 +39,17 @@ class Snapshot:
     given: bytes | None = None
 
 
-def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool) -> Snapshot:
+def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCache) -> Snapshot:
+    cache.begin()
     survey = Survey(state)
     stale.warn(survey)
     # A save from a closure or a hook has passed the fence already.
-    walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap)
+    walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap, cache)
     encoder = values.Encoder(walk.visit, _LIMIT)
     encoded = encoder.encode({**state, **survey.implied} if survey.implied else state)
     tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
     states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
-    version = max(encoder.version, walk.version, getattr(walk.leaves, "version", 1))
+    version = max(encoder.version, walk.version, walk.leaves.version)
     given = values.encode(walk.given, lambda value, _: value) if walk.given else None
     return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)
 
@@ -66,8 +68,8 @@ def warn_of_refusals(state: Mapping[Any, Any]) -> None:
 class Capture:
     """One walk over a state, on the thread that saves. Each value's kind says what it is stored as."""
 
-    def __init__(self, survey: Survey, overlap: Overlap) -> None:
-        self.survey, self.overlap, self.leaves = survey, overlap, Leaves()
+    def __init__(self, survey: Survey, overlap: Overlap, cache: LeafCache) -> None:
+        self.survey, self.overlap, self.leaves, self.cache = survey, overlap, Leaves(), cache
         # The lowest format version that can hold what has been seen. A kind that stores something newer raises it.
         self.version = 1
         # By the path of an optimizer or scheduler: what the script has given it.

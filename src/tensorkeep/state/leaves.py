@@ -1,18 +1,19 @@
 """The tensors of a state as leaves: each checked, named, and listed once however many paths lead to it."""
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from tensorkeep import devices
 from tensorkeep.compat import sharding
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes, composite, header, paths, strides, subclass
-from tensorkeep.format.boxes import Shape
+from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import OnDemand
@@ -72,6 +73,10 @@ class Leaf(msgspec.Struct, gc=False):
     watch: Watch = Watch.NOTHING
 
 
+# A leaf without its tensor: the tensor's position in a list, its box, the rest of the leaf, and the reference to it.
+Pattern = tuple[int, Box, Leaf, Ref]
+
+
 class Leaves:
     """The leaves of one save, collected by the thread that calls it.
 
@@ -116,7 +121,7 @@ class Leaves:
             leaf.watch = max(leaf.watch, use.watch)
             return seen[2]
         name = self._name(keys)
-        is_per_rank = self.per_rank and self._is_per_rank(keys)
+        is_per_rank = self.per_rank and self.is_per_rank(keys)
         steps = None
         if is_whole:
             box = boxes.whole(tuple(value.shape))
@@ -140,18 +145,33 @@ class Leaves:
         self.by_name[name], self._seen[identity] = leaf, (leaf, value, ref)
         return ref
 
+    def patterns(self, positions: dict[int, int]) -> dict[str, Pattern]:
+        """By name, those of the whole tensors that have just been added. `positions` go by their addresses."""
+        found = ((at, *self._seen[address]) for address, at in positions.items() if address in self._seen)
+        return {ref.name: (at, leaf.shards[0][0], replace(leaf, shards=[]), ref) for at, leaf, _, ref in found}
+
+    def repeat(self, patterns: dict[str, Pattern], tensors: list[torch.Tensor], addresses: list[int]) -> None:
+        """Add tensors at new addresses, of which `add` is known to make such leaves."""
+        for name, (at, box, earlier, ref) in patterns.items():
+            value = tensors[at]
+            leaf = self.by_name[name] = replace(earlier, shards=[(box, value.detach() if earlier.deferred else value)])
+            self._seen[addresses[at]] = leaf, value, ref
+
+    def has_any(self, addresses: Iterable[int]) -> bool:
+        return not self._seen.keys().isdisjoint(addresses)
+
     def _add_parts(self, value: torch.Tensor, keys: Keys, use: Use, deferred: bool) -> Any:
         if nn.parameter.is_lazy(value):
             return composite.take_apart(value)
         if id(value) not in self._taken_apart:
             taken = inner.take_apart(value, paths.join(keys))
             # A part that has no place in the whole may be each shard's own.
-            use = msgspec.structs.replace(use, role=Role.COMPARED) if sharding.is_dtensor(value) else use
+            use = replace(use, role=Role.COMPARED) if sharding.is_dtensor(value) else use
             parts = {name: self.add(part, (*keys, name), use, deferred) for name, part in taken.parts.items()}
             self._taken_apart[id(value)] = Composite(taken.kind, taken.about, parts), value
         return self._taken_apart[id(value)][0]
 
-    def _is_per_rank(self, keys: Keys) -> bool:
+    def is_per_rank(self, keys: Keys) -> bool:
         """The walk goes depth first, so a mark that this place is not below has been left for good."""
         while self.per_rank and keys[: len(self.per_rank[-1])] != self.per_rank[-1]:
             self.per_rank.pop()

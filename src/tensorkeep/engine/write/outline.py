@@ -56,7 +56,8 @@ def _describe(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[Le
     meshes: dict[Mesh, int] = {}
     arranged: dict[Split, Mesh] = {}
     for leaf in leaves:
-        mesh, dims = None, tuple[int, ...]()
+        mesh = None
+        dims: tuple[int, ...] = ()
         if split := leaf.split:
             if split not in arranged:
                 arranged[split] = _arrange(split, members, leaf.name)

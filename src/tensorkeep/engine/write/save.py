@@ -22,6 +22,7 @@ from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector, log
 from tensorkeep.runtime.threads import cores
 from tensorkeep.state.capture import Overlap, capture
+from tensorkeep.state.leaf_cache import LeafCache
 from tensorkeep.storage.store import Readable, writable
 
 # The leader's word on a save: its place, folder and draft, the checkpoint before it, and `codecs`.
@@ -59,7 +60,7 @@ class SaveOptions:
 
 
 class Saver:
-    """The staging memory of one save at a time, and what that save can leave to the next: its plan and its layout.
+    """The staging memory of one save at a time, and what that save can leave to the next: its leaves, plan and layout.
 
     The training thread calls `stage`, and the save's own thread what that returns.
     """
@@ -69,6 +70,7 @@ class Saver:
         self.arena = Arena(None if options.staging_limit is None else int(options.staging_limit))
         # What the last save took from training, in seconds.
         self.cost: float | None = None
+        self._leaves = LeafCache()
         self._agreement = agree.Agreement()
         self._layouts = LayoutCache(self.arena.block, options.compress, options.reuse)
         # The places that all ranks are known to see.
@@ -90,7 +92,7 @@ class Saver:
 
     def _plan(self, job: Job, state: Mapping[Any, Any], label: Label) -> Staged:
         exchange, place, layouts = job.exchange, job.place, self._layouts
-        snapshot = capture(state, self.options.overlap, self.options.rng)
+        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves)
 
         def begin(notes: list[Any]) -> _Opening:
             _check_same(notes, exchange)

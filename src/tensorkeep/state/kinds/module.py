@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,16 @@ class ModuleKind(Kind):
         if view.values and all(map(nn.parameter.is_lazy, view.values.values())):
             raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
         capture.leaves.buffers.update(id(b) for _, part in view.parts for b in modules.buffers(part).values())
-        return view.values
+        values, ids = view.values, list(map(id, view.values.values()))
+        uses = [list(map(s.__contains__, ids)) for s in (capture.trained, capture.deferred, capture.leaves.buffers)]
+        about = type(values).__name__, list(values), dict(modules.versions(values) or {}), uses
+
+        def build() -> Any:
+            stored = copy.copy(values)
+            stored.update((key, capture.visit(tensor, (*keys, key))) for key, tensor in values.items())
+            return stored
+
+        return capture.cache.capture(keys, list(values.values()), about, capture.leaves, build) or values
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         matching.early.append(_restore(live, stored, keys, matching))
@@ -196,8 +206,8 @@ def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> F
         shards = sharded.within([(boxes.whole(tuple(live.shape)), live)], stored.shape)
         matching.claim(("apart", tie_key(live)), live, stored, keys, shards)
         if stored.shape != live.shape:
-            matching.fill(copy := live.detach().clone(), stored, keys)
-            return lambda: copy
+            matching.fill(resized := live.detach().clone(), stored, keys)
+            return lambda: resized
     return matching.fresh(stored)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,22 +75,32 @@ def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, An
     if not isinstance(packed.get("state"), dict) or len(packed.get("param_groups", ())) != len(groups):
         return packed
     deferred = fence.stepper(optimizer) in capture.fenced
-    state = {}
-    for position, moments in packed["state"].items():
-        if type(position) is not int:
-            state[position] = moments
-        elif moments:
-            parameter, parts = members[position]
-            for named in parts:
-                # A rank without a part of the parameter never steps it, so a count there is stale.
-                if not named.window or named.window.count or parameter.numel():
-                    place = (*keys, "state", named.name)
-                    state[named.name] = _capture_moments(moments, place, named.window, deferred, capture)
+    held = packed["state"]
+
+    def build() -> dict[Any, Any]:
+        state = {}
+        for position, moments in held.items():
+            if type(position) is not int:
+                state[position] = moments
+            elif moments:
+                parameter, parts = members[position]
+                for named in parts:
+                    # A rank without a part of the parameter never steps it, so a count there is stale.
+                    if not named.window or named.window.count or parameter.numel():
+                        place = (*keys, "state", named.name)
+                        state[named.name] = _capture_moments(moments, place, named.window, deferred, capture)
+        return state
+
+    state, names = None, [named.name for _, parts in members for named in parts if not named.window]
+    if len(names) == len(members) and {*map(type, held)} == {int} and {*map(type, held.values())} == {dict}:
+        tensors = list(chain.from_iterable(map(dict.values, held.values())))
+        about = names, list(held), list(map(tuple, held.values())), deferred
+        state = capture.cache.capture(keys, tensors, about, capture.leaves, build)
     by_name = [
         {**settings, "params": [named.name for _, parts in group for named in parts]}
         for settings, group in zip(packed["param_groups"], groups, strict=True)
     ]
-    return {**packed, "state": state, "param_groups": by_name}
+    return {**packed, "state": state or build(), "param_groups": by_name}
 
 
 def _capture_moments(moments: Any, keys: Keys, window: Window | None, deferred: bool, capture: Capture) -> Any:
