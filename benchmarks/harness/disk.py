@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from tensorkeep.devices.memory import MADV_HUGEPAGE
+
 _NAME = "bytes"
 _THREADS = 4
 _BLOCK = 8 << 20
@@ -24,7 +26,7 @@ class BareDisk:
         self._folder = folder
         size += -size % mmap.PAGESIZE
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(MADV_HUGEPAGE)
         self._view = memoryview(memory)
         self._words = np.frombuffer(memory, np.uint64)
         # Bytes that no disk can compress or deduplicate.

@@ -16,7 +16,8 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.values import Constant
 from tensorkeep.state.leaves import Leaves, Pattern
 
-_FORM = [*map(attrgetter, ("dtype", "shape", "device", "requires_grad", "is_leaf")), type, torch.Tensor.stride]
+_ATTRIBUTES = "__class__", "dtype", "shape", "device", "requires_grad", "is_leaf"
+_FORM: list[Callable[[torch.Tensor], Any]] = [*map(attrgetter, _ATTRIBUTES), torch.Tensor.stride]
 
 
 class _Known(NamedTuple):
@@ -48,7 +49,7 @@ class LeafCache:
         try:
             addresses = list(map(torch.Tensor.data_ptr, tensors))
             # This version writes equal values as equal bytes.
-            stamp = [marshal.dumps(about, 2), *(list(map(ask, tensors)) for ask in _FORM)]
+            stamp: list[Any] = [marshal.dumps(about, 2), *(list(map(ask, tensors)) for ask in _FORM)]
         except (RuntimeError, ValueError):
             # A sparse or nested tensor has no one address or shape.
             return None
