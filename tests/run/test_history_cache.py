@@ -29,8 +29,9 @@ def all_roots_are_large(monkeypatch):
 
 
 def save(writer, step, tag=None, metrics=None, nan=False):
-    """A checkpoint of a manifest alone."""
-    _, draft = writer.begin(label(step, tag, metrics))
+    """A checkpoint of a manifest and an empty index."""
+    name, draft = writer.begin(label(step, tag, metrics))
+    writer._root.child(name).put(manifest.index_name(draft.attempt, 0), b"")
     writer.commit(msgspec.structs.replace(draft, nan=nan, indexes=[manifest.seal(b"")]))
     writer.end()
 

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import output, roots
-from tensorkeep.run import folder, history
-from tensorkeep.run.keep import Best, Last, MultipleOf, Policy, expired
+from tensorkeep.run import folder, history, pruning
+from tensorkeep.run.drafts import Contents
+from tensorkeep.run.keep import Best, Last, MultipleOf, Policy
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.store import committable
@@ -47,27 +48,31 @@ def prune(
     if not rules:
         raise typer.BadParameter("say what to keep, with --keep, --best or --multiple-of")
     place = place_at(root)
-    found, store = roots.survey(place, may_be_empty=True), place.store
+    found, store = roots.survey(place, may_be_empty=True), committable(place.store)
     with ExitStack() as stack:
         if not dry_run:
-            stack.callback(committable(store).lock())
+            stack.callback(store.lock())
             found = history.survey(store)
         for rule in bests:
             if not rule.select(found.records):
                 raise typer.BadParameter(f"no checkpoint has the metric {rule.metric!r}", param_hint="--best")
-        doomed = expired(found.records, rules)
-        if not dry_run:
-            store = committable(store)
-            for record in doomed:
-                folder.delete(record.store(store))
-            # Without a lock, these may be a running writer's.
-            for name in found.uncommitted if store.has_lock else ():
-                folder.sweep(store.child(name))
+        verdict = pruning.judge(store, found.records, rules)
+        for key, lack in verdict.incomplete.items():
+            if key not in verdict.changed:
+                output.complain(f"warning: {key[0]} is incomplete, and does not count: {lack}")
+        for why in found.orphans.values():
+            output.complain(f"warning: {why}. It stays.")
+        doomed = verdict.expired if dry_run else pruning.delete(store, verdict.expired)
+        leftovers = [name for name in sorted(found.drafted) if Contents(store.child(name)).dead]
+        for name in [] if dry_run else leftovers + found.empty:
+            folder.sweep(store.child(name))
     if json:
         output.as_json([roots.summary(record, store) for record in doomed])
         return
     verb = "Would delete" if dry_run else "Deleted"
     for record in doomed:
         output.say(f"{verb} {record.store(store).location}")
+    for name in leftovers:
+        output.say(f"{verb} what a killed save or deletion has left in {store.child(name).location}")
     size = log.size_text(sum(record.manifest.size for record in doomed))
     output.say(f"{verb} {len(doomed)} of {len(found.records)} checkpoints, {size}.")

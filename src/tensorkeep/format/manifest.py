@@ -16,8 +16,9 @@ VERSION = 2
 METADATA_LIMIT = 1 << 30
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+AttemptName = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
-_OURS = re.compile(r"([0-9a-f]{16})(-\d+-\d+\.(?:safetensors|packed)|-\d+\.index|\.draft)")
+_OURS = re.compile(r"([0-9a-f]{16})(-\d+-\d+\.(?:safetensors|packed)|-\d+\.index|\.draft|\.manifest)")
 _BLANK = "0" * 32
 
 
@@ -28,11 +29,21 @@ class Seal(msgspec.Struct, frozen=True, gc=False):
     checksum: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
+class Process(msgspec.Struct, frozen=True, gc=False):
+    """Who has written a manifest or a draft."""
+
+    host: str
+    pid: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+    # Equal for processes that see each other's numbers, and the time of its start there. Only Linux tells.
+    boot: str = ""
+    started: Count = 0
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = "tensorkeep"
     version: int = 1
     checksum: str = _BLANK
-    attempt: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    attempt: AttemptName
     sequence: Count
     created: Annotated[float, msgspec.Meta(ge=0, le=2.5e11)]
     step: Count | None
@@ -41,11 +52,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, int | float | Annotated[str, msgspec.Meta(pattern=r"\A(nan|-?inf)\Z")]]
     # The tool whose checkpoint this one was imported from.
     origin: str | None = None
+    writer: Process | None = None
+    # Saved into a root by its own path, and so no sign that the run has a second writer.
+    standalone: bool = False
     # The rest is known once all ranks have written.
     size: Count = 0
     nan: bool = False
     per_rank: list[str] = []
     indexes: list[Seal] = []
+
+    @property
+    def order(self) -> tuple[int, float]:
+        """Higher for the newer of two."""
+        return self.sequence, self.created
 
     def numbers(self) -> dict[str, float]:
         """The metrics, all as numbers."""
@@ -80,6 +99,15 @@ def attempt_of(file: str) -> str | None:
 
 def draft_name(attempt: str) -> str:
     return f"{attempt}.draft"
+
+
+def is_draft(file: str) -> bool:
+    return file.endswith(".draft") and attempt_of(file) is not None
+
+
+def spare_name(attempt: str) -> str:
+    """A second copy of the manifest, which counts where the first is missing."""
+    return f"{attempt}.manifest"
 
 
 def index_name(attempt: str, rank: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, require_extra
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.run import folder, history
+from tensorkeep.run import history, pruning
 from tensorkeep.run.label import label
 from tensorkeep.runtime import log
 from tensorkeep.session.destinations import Folder, RootForOneSave
@@ -154,9 +154,9 @@ def _delete_replaced(root: Readable, tag: str) -> None:
     try:
         records = [record for record in history.scan(root).records if record.manifest.tag == tag]
         kept = [*records[-1:], *[record for record in records if not record.manifest.nan][-1:]]
-        for record in records:
-            if record not in kept:
-                folder.delete(committable(record.store(root)))
+        older = [record for record in records if record not in kept]
+        if older and pruning.are_whole(committable(root), kept):
+            pruning.delete(committable(root), older)
     except CheckpointError as error:
         log.warn(f"Could not delete the older checkpoint with the tag {tag!r}: {error}")
 

@@ -45,7 +45,7 @@ class _SharedReader:
 
 
 def files_of(names: list[str], attempt: str) -> list[str]:
-    return [name for name in names if manifest.attempt_of(name) == attempt and not name.endswith(".draft")]
+    return [name for name in names if manifest.attempt_of(name) == attempt and name.startswith(f"{attempt}-")]
 
 
 class OpenCheckpoint:

@@ -74,7 +74,7 @@ class Chooser:
             raise
         if chosen is None:
             self._require_all(f"{self._root.location} has no checkpoint.")
-            self.passed_over = list(found.orphans.values())
+            self.passed_over = [*found.orphans.values(), *history.strays(self._root)]
             return None
         self.mirror = self._untried(chosen)[0]
         self.passed_over += self._faults(chosen)

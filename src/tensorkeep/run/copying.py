@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.run import folder, stored
+from tensorkeep.run import history, stored
+from tensorkeep.run.attempt import Attempt
+from tensorkeep.run.links import Displaced, is_link
 from tensorkeep.run.stored import Advance, DataFile
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.local import LocalStore
@@ -59,40 +61,38 @@ class Copier:
     def copy(
         self, source: Readable, wanted: Manifest, destination: Committable, advance: Advance, *, replace: bool
     ) -> None:
-        """Copy the checkpoint in the folder `source` to the folder `destination`, whose lock the caller holds.
+        """Copy the checkpoint in the folder `source` to the folder `destination`.
 
         Damage in the source is a `CorruptError`. After any other error, the same call goes on from the files
         that have arrived. A copy that is there already is checked, and mended.
         """
-        present = set(destination.list().files)
-        others = set(map(manifest.attempt_of, present)) - {None, wanted.attempt}
-        replaces, old = folder.occupant(destination) if manifest.NAME in present else (None, None)
-        if replaces is not None and not replace and (old.attempt != wanted.attempt if old else others):
-            raise StorageError(f"{destination.location} holds another checkpoint. Pass --force to replace it.")
-        data, draft = manifest.encode(wanted), manifest.draft_name(wanted.attempt)
-        if data != replaces and draft not in present:
-            destination.put(draft, b"")
-        try:
-            names = self.copy_files(source, wanted, destination, range(len(wanted.indexes)), advance)
-        except CorruptError:
+        if is_link(destination):
             with suppress(CheckpointError):
-                folder.sweep(destination, only=wanted.attempt)
+                if history.read_manifest(destination) == wanted:
+                    return advance(wanted.size)
+            if not replace:
+                raise StorageError(f"{destination.location} is a link. Pass --force to replace it.")
+        link, attempt, discard = Displaced(destination), Attempt(destination, copy_of=wanted.attempt), False
+        try:
+            found = attempt.before
+            held = {found.checkpoint.attempt} if found.checkpoint else found.attempts if found.is_damaged else set()
+            if held - {wanted.attempt} and not replace:
+                raise StorageError(f"{destination.location} holds another checkpoint. Pass --force to replace it.")
+            attempt.announce()
+            self.copy_files(source, wanted, destination, range(len(wanted.indexes)), advance)
+            advance(0)
+            attempt.commit(lambda: wanted)
+        except CorruptError:
+            discard = True
             raise
-        # Where there is no lock, another writer may have taken these files for a dead one's.
-        if not names <= set(destination.list().files):
-            raise StorageError(f"Files of {destination.location} were deleted during the copy. Stop the other writer.")
-        advance(0)
-        if data != replaces:
-            destination.commit(manifest.NAME, data, attempt=wanted.attempt, replaces=replaces)
-        elif draft in present:
-            destination.delete([draft])
-        if others:
-            folder.sweep(destination)
+        finally:
+            attempt.end(discard=discard)
+            link.end(attempt.is_committed)
 
     def copy_files(
         self, source: Readable, wanted: Manifest, destination: Committable, ranks: Sequence[int], advance: Advance
-    ) -> set[str]:
-        """Make the files of `ranks` durable in `destination`, data before indexes. Returns their names."""
+    ) -> None:
+        """Make the files of `ranks` durable in `destination`, data before indexes."""
         indexes, files = stored.files(source, wanted, ranks)
         copy, known = _FolderCopy(source, destination, self._known or {}, advance), dict[bytes, _KnownFile]()
 
@@ -110,7 +110,6 @@ class Copier:
         run_all("copy", min(len(indexes), destination.threads), indexes, lambda name: copy.put(name, indexes[name]))
         destination.sync()
         self._known, self.sent = known, self.sent + copy.sent
-        return {*indexes, *(file.name for file in files)}
 
 
 class _FolderCopy:

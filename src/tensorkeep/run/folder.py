@@ -1,14 +1,15 @@
-"""Changes to one checkpoint's folder. Only files with names that tensorkeep gives are ever deleted."""
+"""Deleting in one checkpoint's folder. What goes is always an attempt that a draft explains, never "all else"."""
 
+import errno
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from tensorkeep.errors import CheckpointError, StorageError
 from tensorkeep.format import manifest
-from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest
-from tensorkeep.run import history
+from tensorkeep.run import drafts
+from tensorkeep.run.drafts import Contents, Draft, Purpose
 from tensorkeep.runtime import log
 from tensorkeep.storage.files import explained
 from tensorkeep.storage.store import Committable, Readable
@@ -23,79 +24,88 @@ def tidying(store: Readable) -> Iterator[None]:
         log.warn(f"Could not tidy {store.location}, so it takes more space than it should: {error}")
 
 
-def sweep(
-    store: Committable, *, only: str | None = None, spare: Container[str] = (), keep_folder: bool = False
-) -> None:
-    """Delete the files of every attempt, or `only` one, unless it is committed or spared. Then an empty folder goes."""
-    files = store.list().files
-    try:
-        committed = history.read_manifest(store).attempt if manifest.NAME in files else None
-    except CorruptError:
+def delete(store: Committable, attempt: str | None = None, spare: Container[str] = ()) -> bool:
+    """Delete the checkpoint, if it is still `attempt`'s and nobody is saving there. Returns whether that was so.
+
+    Without `attempt`, whatever the folder holds goes. The files of an attempt in `spare` stay, for a later `sweep`.
+    """
+    if os.path.islink(store.location):
+        # What a user has linked into the root belongs to another run, or to an archive.
+        with explained("delete", Path(store.location)), suppress(FileNotFoundError):
+            os.unlink(store.location)
+        return True
+    with _announced(store, "prune", [attempt] if attempt else Contents(store).attempts) as own:
+        found = Contents(store, [own.name])
+        is_other = found.checkpoint.attempt not in own.attempts if found.checkpoint else attempt is not None
+        if is_other or found.live("save", "unknown"):
+            erase(found, [own], ())
+            return False
+        _delete_spares(found, own.attempts)
+        store.delete([manifest.NAME])
+        erase(found, [own], own.attempts, spare)
+    if found.dead:
+        sweep(store, spare)
+    return True
+
+
+def sweep(store: Committable, spare: Container[str] = (), *, keep_folder: bool = False) -> None:
+    """Delete what dead saves and deletions have left, except the attempts in `spare`. Then an empty folder goes."""
+    if os.path.islink(store.location) and not keep_folder:
         return
-    attempts = {attempt for name in files if (attempt := manifest.attempt_of(name)) and attempt not in spare}
-    attempts = (attempts & {only} if only else attempts) - {committed}
-    if stale := [name for name in files if manifest.attempt_of(name) in attempts]:
+    found = Contents(store)
+    stale = {one for draft in found.dead for one in draft.attempts if one not in spare} & found.attempts
+    if stale := stale and deletable(found, stale):
+        with _announced(store, "sweep", stale) as own:
+            dead, found = found.dead, Contents(store, [own.name])
+            erase(found, [*dead, own], deletable(found, stale), spare, keep_folder=keep_folder)
+    elif not (found.dead and found.is_damaged):
+        erase(found, found.dead, (), spare, keep_folder=keep_folder)
+
+
+def deletable(found: Contents, attempts: Iterable[str]) -> set[str]:
+    """Those that are not committed, and that no copy is writing again. A damaged manifest may be any one's."""
+    if found.is_damaged:
+        return set()
+    return set(attempts).difference(found.committed, *(draft.attempts for draft in found.live("save", "unknown")))
+
+
+def erase(
+    found: Contents,
+    ended: Iterable[Draft],
+    attempts: Collection[str],
+    spare: Container[str] = (),
+    *,
+    keep_folder: bool = False,
+) -> None:
+    """Delete the files of `attempts`, and then the drafts that explain nothing any more."""
+    store, going = found.store, {attempt for attempt in attempts if attempt not in spare}
+    if stale := [name for name in found.files if manifest.attempt_of(name) in going and not manifest.is_draft(name)]:
+        _delete_spares(found, going)
         # What made these stale must be durable first, or a power cut could bring back a manifest without them.
         store.sync()
-        # Indexes first and drafts last: at no point does the rest look like a checkpoint that has lost its manifest.
-        store.delete(sorted(stale, key=lambda name: (name.endswith(".draft"), not name.endswith(".index"))))
-    if committed is None and not keep_folder:
+        store.delete(stale)
+    spared = {attempt for attempt in found.attempts if attempt in spare}
+    if done := [draft.file for draft in ended if not draft.attempts & spared]:
+        store.delete(done)
+    if not keep_folder:
         store.remove()
 
 
-def delete(store: Committable, spare: Container[str] = ()) -> None:
-    """Delete the checkpoint. The files of an attempt in `spare` stay, for a later `sweep`."""
-    if os.path.islink(store.location):
-        # What a user has linked into the root belongs to another run, or to an archive.
-        with explained("delete", Path(store.location)):
-            os.unlink(store.location)
-        return
-    for attempt in history.finished_attempts(set(store.list().files)):
-        # This shows that the manifest went on purpose. A full disk must not keep it from going.
-        with suppress(StorageError):
-            store.put(manifest.draft_name(attempt), b"")
-    store.delete([manifest.NAME])
-    sweep(store, spare=spare)
+def _delete_spares(found: Contents, attempts: Iterable[str]) -> None:
+    if spares := [name for name in map(manifest.spare_name, attempts) if name in found.files]:
+        found.store.delete(spares)
 
 
-def occupant(store: Readable) -> tuple[bytes | None, Manifest | None]:
-    """The manifest that a commit would take the place of: as it is stored, and decoded unless it is damaged."""
+@contextmanager
+def _announced(store: Committable, purpose: Purpose, attempts: Iterable[str]) -> Iterator[Draft]:
+    draft = drafts.begin(purpose, attempts)
     try:
-        data = store.get(manifest.NAME, METADATA_LIMIT)
-    except NotFoundError:
-        return None, None
-    try:
-        return data, manifest.decode(data, store.location)
-    except CorruptError:
-        if any(map(manifest.attempt_of, store.list().files)):
-            return data, None
-    raise StorageError(f"{store.location} has a {manifest.NAME} that tensorkeep did not write. Pass another folder.")
-
-
-class Attempt:
-    """One save into a folder, which may hold a checkpoint already. The threads of its writer use it."""
-
-    def __init__(self, store: Committable, label: Label, sequence: int, *, is_new: bool = False) -> None:
-        self.store = store
-        self._replaces, self.replaced = (None, None) if is_new else occupant(store)
-        self._is_committed = False
-        self.draft = Manifest(
-            attempt=manifest.new_attempt(),
-            sequence=sequence,
-            created=0,
-            step=label.step,
-            # A tagged checkpoint must not become prunable by being saved again.
-            tag=label.tag or (self.replaced.tag if self.replaced else None),
-            metrics=label.metrics,
-        )
-
-    def commit(self, finished: Manifest) -> None:
-        data = manifest.encode(finished)
-        self.store.commit(manifest.NAME, data, attempt=finished.attempt, replaces=self._replaces)
-        self._is_committed = True
-
-    def tidy(self, spare: Container[str] = ()) -> None:
-        """Without a lock, other files may be a live writer's, until a commit of ours has ruled that one out."""
-        with tidying(self.store):
-            only = None if self._is_committed or self.store.has_lock else self.draft.attempt
-            sweep(self.store, only=only, spare=spare)
+        try:
+            store.put(draft.file, draft.encode())
+        except StorageError as error:
+            # A full disk must not keep files from going, and it takes nobody else's commit either.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        yield draft
+    finally:
+        drafts.end(draft)

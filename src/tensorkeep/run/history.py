@@ -1,12 +1,14 @@
 """What a root holds: its checkpoints in the order of their commits, and what is damaged or left over."""
 
+import os
 import re
 import time
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tensorkeep.errors import CorruptError, NotFoundError
+from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
@@ -14,9 +16,12 @@ from tensorkeep.storage.store import Readable
 
 AnyStore = TypeVar("AnyStore", bound=Readable)
 
-_FOLDER = re.compile(r"checkpoint_(0|[1-9][0-9]*)")
+# Leading zeros are a user's: such folders are read, but neither written nor pruned.
+_FOLDER = re.compile(r"checkpoint_([0-9]+)")
 # In seconds: a read that meets no disk.
 _QUICK_READ = 0.0002
+# How many folders of other names are searched before a fresh start.
+_MOST_STRAYS = 32
 
 # The attempt is not enough to tell checkpoints apart: a user may have copied one to another folder of its root.
 Key = tuple[str | None, str]
@@ -47,8 +52,11 @@ class History:
     damaged: dict[str, str] = field(default_factory=dict)
     # Folders without a manifest: saves in flight, killed ones, or the user's own.
     uncommitted: list[str] = field(default_factory=list)
-    # Of those, the ones that have all else of a checkpoint, each with a line that says so.
+    # Of those, the ones that have no draft and all else of a checkpoint, each with a line that says so.
     orphans: dict[str, str] = field(default_factory=dict)
+    # Of the uncommitted, the ones in which something is or was under way, and the ones without any file.
+    drafted: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
     # Those of `records` in which a restore has found damage.
     rejected: set[Key] = field(default_factory=set)
 
@@ -79,18 +87,41 @@ def step_after(folders: Iterable[str | None]) -> int:
 
 
 def read_manifest(store: Readable) -> Manifest:
-    return manifest.decode(store.get(manifest.NAME, METADATA_LIMIT), f"{store.location}/{manifest.NAME}")
+    try:
+        return _read_file(store, manifest.NAME)
+    except (NotFoundError, CorruptError):
+        if found := spares(store, store.list().files):
+            return found[-1]
+        raise
 
 
-def finished_attempts(files: Collection[str]) -> set[str]:
-    """The attempts whose ranks have all written their index, and that have no draft of a manifest.
+def _read_file(store: Readable, name: str) -> Manifest:
+    return manifest.decode(store.get(name, METADATA_LIMIT), f"{store.location}/{name}")
 
-    A save has a draft from before rank 0's index until the commit, and a deletion until the last file goes.
-    """
+
+def spares(store: Readable, files: Collection[str]) -> list[Manifest]:
+    """The sound spare manifests among `files`, oldest first."""
+    found = []
+    for attempt in set(map(manifest.attempt_of, files)):
+        if attempt and manifest.spare_name(attempt) in files and manifest.index_name(attempt, 0) in files:
+            with suppress(NotFoundError, CorruptError):
+                found.append(_read_file(store, manifest.spare_name(attempt)))
+    return sorted(found, key=lambda spare: spare.order)
+
+
+def _has_all_indexes(files: Collection[str]) -> bool:
+    """Whether the ranks of some attempt have all written their index."""
     attempts = {one for one in map(manifest.attempt_of, files) if one and manifest.index_name(one, 0) in files}
-    # Each name starts with `<attempt>-<rank>`, but for a draft's, which no index can match.
     owners = {"-".join(name.split(".")[0].split("-")[:2]) for name in files if manifest.attempt_of(name)}
-    return attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files}
+    return bool(attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files})
+
+
+def _is_alias(root: Readable, store: Readable) -> bool:
+    """A link to another checkpoint of the same root is no second one, which pruning could count on."""
+    if not os.path.islink(store.location):
+        return False
+    parent, name = os.path.split(os.path.realpath(store.location))
+    return step_of(name) is not None and parent == os.path.realpath(root.location)
 
 
 def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -> History:
@@ -99,14 +130,23 @@ def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -
     found = History([record for record in known if record.folder in listed])
 
     def read_one(folder: str) -> None:
-        store = root.child(folder)
+        if _is_alias(root, store := root.child(folder)):
+            return
         try:
-            found.records.append(Record(folder, read_manifest(store)))
-        except CorruptError as error:
-            found.damaged[folder] = str(error)
-        except NotFoundError:
+            return found.records.append(Record(folder, _read_file(store, manifest.NAME)))
+        except (NotFoundError, CorruptError) as error:
+            damage = str(error) if isinstance(error, CorruptError) else None
+        if spare := spares(store, files := set(store.list().files)):
+            found.records.append(Record(folder, spare[-1]))
+        elif damage:
+            found.damaged[folder] = damage
+        else:
             found.uncommitted.append(folder)
-            if manifest.NAME not in (files := set(store.list().files)) and finished_attempts(files):
+            if not files:
+                found.empty.append(folder)
+            elif manifest.NAME in files or any(map(manifest.is_draft, files)):
+                found.drafted.append(folder)
+            elif _has_all_indexes(files):
                 found.orphans[folder] = f"{store.location} has its data but no {manifest.NAME}"
 
     unread = list(filter(_FOLDER.fullmatch, listed.difference(record.folder for record in found.records)))
@@ -116,14 +156,14 @@ def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -
         read_one(unread.pop())
     run_all("scan", min(len(unread) // 4, root.threads), unread, read_one)
     found.damaged, found.orphans = dict(sorted(found.damaged.items())), dict(sorted(found.orphans.items()))
-    found.records.sort(key=_order)
+    found.records.sort(key=order)
     return found
 
 
-def _order(record: Record) -> tuple[int, float, int, str]:
-    """Sequence numbers are equal only for checkpoints that were copied in from elsewhere. Then the step decides."""
+def order(record: Record) -> tuple[tuple[int, float], bool, int, str]:
+    """Of copies of one checkpoint the newest is the one under its own name, since the others may be links to it."""
     folder = record.folder or ""
-    return record.manifest.sequence, record.manifest.created, len(folder), folder
+    return record.manifest.order, step_of(folder) == record.manifest.step, len(folder), folder
 
 
 def scan(root: Readable, known: Sequence[Record] = ()) -> History:
@@ -134,12 +174,14 @@ def scan(root: Readable, known: Sequence[Record] = ()) -> History:
 def survey(place: Readable) -> History:
     """For a reader: the history of a root, or of one checkpoint's folder as if it were a root with just that."""
     files, folders = place.list()
-    if manifest.NAME in files:
+    if manifest.NAME in files or any(map(manifest.attempt_of, files)):
         try:
             return History([Record(None, read_manifest(place))])
+        except NotFoundError:
+            pass
         except CorruptError:
             # A root may hold a manifest.json of the user's own.
-            if not any(map(_FOLDER.fullmatch, folders)):
+            if any(map(manifest.attempt_of, files)) and not any(map(_FOLDER.fullmatch, folders)):
                 raise
     return _read_beside_writer(place, folders)
 
@@ -160,6 +202,18 @@ def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[
             return found
 
 
+def strays(root: Readable) -> list[str]:
+    """For a root without checkpoints: a line for each thing in it that may be one all the same."""
+    files, folders = root.list()
+    links = [root.child(name).location for name in sorted(files) if step_of(name) is not None]
+    lines = [f"{link} is a link to a folder that is not there" for link in links if os.path.islink(link)]
+    for name in sorted(name for name in folders if step_of(name) is None)[:_MOST_STRAYS]:
+        with suppress(CheckpointError):
+            step = _read_file(store := root.child(name), manifest.NAME).step
+            lines.append(f"{store.location} is a checkpoint, but is found only if renamed to {folder_name(step or 0)}")
+    return lines
+
+
 def together(histories: Sequence[History]) -> History:
     """One history for places that hold copies of one run. A step that was saved again may be in it twice."""
     if len(histories) == 1:
@@ -167,7 +221,7 @@ def together(histories: Sequence[History]) -> History:
     records = {record.key: record for found in reversed(histories) for record in found.records}.values()
     folders = {record.folder for record in records}
     return History(
-        sorted(records, key=_order),
+        sorted(records, key=order),
         {name: why for found in histories for name, why in found.damaged.items() if name not in folders},
         orphans={name: why for found in histories for name, why in found.orphans.items() if name not in folders},
     )

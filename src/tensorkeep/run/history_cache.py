@@ -1,10 +1,10 @@
 """What a writer knows of its root, at a cost that does not grow with the root."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import os
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-from tensorkeep.format.manifest import Manifest
-from tensorkeep.run import folder, history, keep
+from tensorkeep.run import history, keep, pruning
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.runtime import log
@@ -19,16 +19,20 @@ _FEW = 32
 class HistoryCache:
     """A root's history as its writer knows it. It is used by the threads that use the writer, one at a time.
 
-    Under a lock only the user changes a root, so a large one is listed now and then, not at every refresh.
-    Nothing is pruned on the word of the cache alone. Of old checkpoints that stay for good, it keeps just the names:
-    to rank the others without them can only keep more.
+    A large root on a file system is listed now and then, not at every refresh, and nothing is pruned on the word of
+    the cache alone. Of old checkpoints that stay for good, it keeps just the names: to rank the others without them
+    can only keep more.
     """
 
     def __init__(self, root: Committable, rules: Sequence[Policy] | None, found: History) -> None:
-        self.found = replace(found, records=list(found.records), uncommitted=list(found.uncommitted))
+        self.found = replace(found, records=list(found.records))
         # The folders of the checkpoints that have been dropped from `found`.
         self.permanent: set[str] = set()
         self._root, self._rules = root, rules
+        # The checkpoints that were there from the start or are this writer's, and so are not still being moved in.
+        self._familiar = {record.key for record in found.records}
+        # Folders in a bucket that hold neither a checkpoint nor a draft, in the order in which they are read again.
+        self._idle: dict[str, None] = {}
         self._after_permanent = 0
         self._compact_at = 2 * _FEW
         # What is left to pay before the next listing.
@@ -45,74 +49,68 @@ class HistoryCache:
         if not self.permanent <= listed:
             self.permanent &= listed
             self._after_permanent = history.step_after(self.permanent)
-        found = self.found = history.read(self._root, listed - self.permanent, self.found.records)
+        self._idle = dict.fromkeys([name for name in self._idle if name in listed][1:])
+        # A second writer may have saved the newest step again.
+        found = history.read(self._root, listed.difference(self.permanent, self._idle), self.found.records[:-1])
+        self.found = found
+        if not self._root.has_lock:
+            self._idle |= dict.fromkeys(sorted(set(found.uncommitted).difference(found.drafted)))
         self._until_listing = len(listed) + _NAMES_PER_READ * (len(found.uncommitted) + len(found.damaged))
 
     def next_step(self) -> int:
         step = max(self.found.next_step, self._after_permanent)
         # The user may have moved a checkpoint there since the last listing.
-        if self._root.has_lock and any(self._root.child(history.folder_name(step)).list()):
+        if self._root.has_lock and os.path.lexists(self._root.child(history.folder_name(step)).location):
             self._list()
         return max(self.found.next_step, self._after_permanent)
-
-    def has(self, name: str) -> bool:
-        found, committed = self.found, (record.folder for record in self.found.records)
-        return name in self.permanent or name in (*found.damaged, *found.uncommitted, *committed)
 
     def forget(self, names: Iterable[str | None]) -> None:
         """These folders are about to change, and are read again at the next listing."""
         if not (gone := set(names)):
             return
+        found = self.found
         self.permanent -= gone
-        self.found.records = [record for record in self.found.records if record.folder not in gone]
-        self.found.uncommitted = [name for name in self.found.uncommitted if name not in gone]
-        self.found.orphans = {name: why for name, why in self.found.orphans.items() if name not in gone}
+        self._familiar -= {record.key for record in found.records if record.folder in gone}
+        self._idle = {name: None for name in self._idle if name not in gone}
+        found.records = [record for record in found.records if record.folder not in gone]
+        found.drafted = [name for name in found.drafted if name not in gone]
+        found.empty = [name for name in found.empty if name not in gone]
 
-    def record(self, new: Record, commit: Callable[[Manifest], None]) -> None:
+    def doubt(self, name: str) -> None:
         """Even a commit that fails may have happened, so then the folder is read again."""
-        assert new.folder is not None
-        until_listing, self._until_listing = self._until_listing, 0
-        self.forget([new.folder])
-        self.found.uncommitted.append(new.folder)
-        commit(new.manifest)
-        self.found.records.append(new)
-        self.found.uncommitted.pop()
-        self._until_listing = until_listing
+        self.forget([name])
+        self._until_listing = 0
 
-    def expired(self, rejected: Container[Key]) -> list[Record]:
-        """What may be deleted, once it and the checkpoints that outrank it are seen to be what they were."""
-        while expired := keep.expired(self.found.records, self._rules, rejected):
-            ranked = keep.ranked(self.found.records, self._rules, rejected)
-            checked = {record.key for record in (*expired, *ranked[-_FEW:])}
-            now = history.read(self._root, (name for name, _ in checked if name))
-            changed = {name for name, _ in checked - {record.key for record in now.records}}
-            if len(ranked) > _FEW:
-                # For those that are too many to read, a folder's name has to do.
-                changed |= {record.folder for record in ranked}.difference(self._root.list().folders)
-            if not changed:
-                break
-            self.forget(changed)
-            self._until_listing = 0
+    def record(self, new: Record) -> None:
+        self.forget([new.folder])
+        self.found.records = sorted([*self.found.records, new], key=history.order)
+        self._familiar.add(new.key)
+
+    def expired(self, ours: Record, rejected: Container[Key]) -> list[Record]:
+        """What may be deleted now that `ours` is committed. It is forgotten."""
+        verdict = pruning.judge(
+            self._root,
+            self.found.records,
+            self._rules,
+            rejected=rejected,
+            whole=[ours.key],
+            familiar=self._familiar,
+            most=_FEW,
+        )
+        for key, lack in verdict.incomplete.items():
+            if key not in verdict.changed:
+                log.logger.warning("Pruning does not count on %s: %s.", key[0], lack)
+        for name, _ in verdict.changed:
+            self.doubt(name or "")
+        expired = [record for record in verdict.expired if record.key != ours.key]
+        self.forget(record.folder for record in expired)
         return expired
 
-    def sweep(self, spare: Container[str]) -> None:
-        """Delete what killed saves and deletions have left."""
-        names, orphans = keep.leftovers(self.found, self._rules), self.found.orphans
+    def leftovers(self) -> list[str]:
+        """The folders in which killed saves and deletions may have left something. Each is named once."""
+        names = [*self.found.drafted, *(self.found.empty if self._root.has_lock else ())]
         self.forget(names)
-        for name in names:
-            if name in orphans:
-                log.logger.warning("%s. Its files are deleted now.", orphans[name])
-            with folder.tidying(self._root):
-                folder.sweep(self._root.child(name), spare=spare)
-
-    def delete(self, records: Iterable[Record], spare: Container[str]) -> None:
-        """A folder that cannot be deleted is remembered, since its step may be saved again before the next listing."""
-        for record in records:
-            assert record.folder is not None
-            self.found.uncommitted.append(record.folder)
-            with folder.tidying(self._root):
-                folder.delete(record.store(self._root), spare)
-                self.found.uncommitted.pop()
+        return names
 
     def compact(self, rejected: Container[Key]) -> None:
         records = self.found.records

@@ -2,12 +2,15 @@
 
 import math
 import operator
+import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from tensorkeep.run.history import History, Key, Record
+from tensorkeep.run.history import Key, Record
+
+_RENAMED = re.compile(r"checkpoint_0[0-9]")
 
 
 @runtime_checkable
@@ -134,11 +137,12 @@ def _policy(item: object) -> Policy:
 
 
 def lasting(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> Sequence[Record]:
-    """What stays whatever is saved later: tagged checkpoints and multiples, or all where there are no rules."""
+    """What stays whatever is saved later: the tagged, the renamed and multiples, or all without rules."""
     if rules is None:
         return history
     selected = (record for rule in rules if isinstance(rule, MultipleOf) for record in rule.select(history))
-    return [r for r in history if r.manifest.tag is not None] + [r for r in selected if r.key not in rejected]
+    named = [r for r in history if r.manifest.tag is not None or _RENAMED.match(r.folder or "")]
+    return named + [r for r in selected if r.key not in rejected]
 
 
 def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key]) -> list[Record]:
@@ -149,15 +153,10 @@ def ranked(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: 
     whole = [record for record in history if record.key not in rejected] if rejected else history
     healthy = islice((record for record in reversed(whole) if not record.manifest.nan), 1)
     selected = [record for rule in rules or () if not isinstance(rule, MultipleOf) for record in rule.select(whole)]
-    return list({record.folder: record for record in (*selected, *healthy, *history[-1:])}.values())
+    return list({record.folder: record for record in (*selected, *healthy, *whole[-1:], *history[-1:])}.values())
 
 
 def expired(history: Sequence[Record], rules: Sequence[Policy] | None, rejected: Container[Key] = ()) -> list[Record]:
     """What no policy keeps. The newest, the newest without NaN, and tagged checkpoints always stay."""
     kept = {record.folder for record in (*lasting(history, rules, rejected), *ranked(history, rules, rejected))}
     return [record for record in history if record.folder not in kept]
-
-
-def leftovers(found: History, rules: Sequence[Policy] | None) -> list[str]:
-    """The folders without a manifest to sweep. A run that keeps everything keeps orphans: their data can be read."""
-    return [name for name in found.uncommitted if rules is not None or name not in found.orphans]

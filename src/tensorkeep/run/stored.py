@@ -1,6 +1,6 @@
 """A checkpoint's files as they are stored: which there are, whether one is intact, and sending one on. No torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,7 @@ from tensorkeep.format.index import Index, Piece
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage import verified
-from tensorkeep.storage.store import Readable, Reader, Writable, Writer
+from tensorkeep.storage.store import Readable, Reader, Stat, Writable, Writer
 
 # Hears of bytes as they are dealt with, from several threads. What it raises stops the copy.
 Advance = Callable[[int], None]
@@ -100,3 +100,29 @@ def files(store: Readable, found: Manifest, ranks: Sequence[int]) -> tuple[dict[
 
     run_all("copy", min(len(ranks), store.threads), ranks, fetch)
     return indexes, [file for rank in ranks for file in data_files[rank]]
+
+
+def lack(store: Readable, found: Manifest, listed: Mapping[str, Stat]) -> str | None:
+    """Which file of the checkpoint is missing or has the wrong size, if any. `listed` is the folder's listing."""
+    own = {name: stat.size for name, stat in listed.items() if name.startswith(f"{found.attempt}-")}
+    has_indexes = all(own.get(manifest.index_name(found.attempt, r)) == s.size for r, s in enumerate(found.indexes))
+    if has_indexes and sum(own.values()) == found.size:
+        return None
+    # A network file system's listing may lag behind its files.
+    try:
+        for file in files(store, found, range(len(found.indexes)))[1]:
+            if own.get(file.name) != file.size:
+                _check_size(store, file)
+    except CorruptError as error:
+        return str(error)
+    return None
+
+
+def _check_size(store: Readable, file: DataFile) -> None:
+    where = f"{store.location}/{file.name}"
+    try:
+        with closing(store.open(file.name)) as reader:
+            if reader.size != file.size:
+                raise CorruptError(f"{where} has {reader.size} of {file.size} bytes")
+    except NotFoundError:
+        raise CorruptError(f"{where} is missing") from None

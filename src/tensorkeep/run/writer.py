@@ -1,6 +1,7 @@
-"""The leader's side of a save: the lock, the checkpoint's name and number, the commit, and pruning."""
+"""The leader's side of a save into a root: the lock, the checkpoint's name and number, the commit, and pruning."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -8,11 +9,13 @@ import msgspec
 from tensorkeep.errors import CheckpointError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Label, Manifest
-from tensorkeep.run import folder, history
-from tensorkeep.run.folder import Attempt
+from tensorkeep.run import folder, history, pruning
+from tensorkeep.run.attempt import Attempt, second_writer
+from tensorkeep.run.drafts import Contents
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.history_cache import HistoryCache
 from tensorkeep.run.keep import Best, Policy
+from tensorkeep.run.links import Displaced
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
 from tensorkeep.storage.store import Committable, Readable, committable
@@ -32,7 +35,8 @@ def refuse_earlier_run(location: str, found: History) -> None:
 class RootWriter:
     """Writes a run's checkpoints into a root. It takes the lock at its first save, and keeps it.
 
-    The caller's thread calls `resume` and `begin`, and then the save's thread `commit` and `end`, never both at once.
+    The caller's thread calls `resume` and `begin`, and then the save's thread `prepare`, `commit` and `end`, never
+    both at once.
     The files of an attempt stay for as long as it is in `in_use`, even once it is pruned or replaced.
     """
 
@@ -40,8 +44,9 @@ class RootWriter:
         self, root: Readable, rules: Sequence[Policy] | None, start_over: bool, *, in_use: Container[str] = ()
     ) -> None:
         self._lock = WriterLock(root)
-        # The next commit comes after this number. A commit above it is another writer's.
+        # The next commit comes after this number. A commit above it is another writer's, unless it is a failed save's.
         self._sequence = 0
+        self._failed: set[str] = set()
         # Those that a restore has found damaged, which no policy should count on.
         self._rejected: set[Key] = set()
         self._store, self._rules, self._start_over, self._in_use = root, rules, start_over, in_use
@@ -50,6 +55,7 @@ class RootWriter:
         self._has_started = False
         self._unsearched: list[str] = []
         self._attempt: Attempt | None = None
+        self._link: Displaced | None = None
         # Once the attempt is committed: what `end` deletes.
         self._expired: list[Record] | None = None
 
@@ -106,35 +112,45 @@ class RootWriter:
             if not self._start_over:
                 refuse_earlier_run(self._root.location, found)
             self._sequence, self._has_started = max(self._sequence, found.sequence), True
-        self._check_alone(found)
+        self._check_alone(found.records)
         self._unsearched = [record.folder for record in found.records if record.folder and self._root.has_lock]
         return HistoryCache(self._root, self._rules, found)
 
-    def _check_alone(self, found: History, ours: Record | None = None) -> None:
-        for record in reversed(found.records):
-            if record.manifest.sequence < self._sequence + (ours is None):
+    def _check_alone(self, records: Sequence[Record]) -> None:
+        """`records` are oldest first."""
+        for record in reversed(records):
+            if record.manifest.sequence <= self._sequence:
                 return
-            if record is not ours:
-                raise StorageError(
-                    f"Another writer has committed {record.folder} to {self._root.location}. A root has one writer: "
-                    "stop the other, then call restore() to go on from its checkpoint."
-                )
+            self._check_not_rival(record)
+
+    def _check_not_rival(self, record: Record) -> None:
+        if not record.manifest.standalone and record.manifest.attempt not in self._failed:
+            raise second_writer(f"has committed {record.folder} to {self._root.location}", record.manifest.writer)
 
     def begin(self, label: Label, *, lowest_step: int = 0, after: int = 0) -> tuple[str, Manifest]:
         """A label without a step gets the next one, but none below `lowest_step`. The sequence is above `after`."""
-        self._attempt = self._expired = None
+        failed, self._attempt, self._expired = self._attempt, None, None
         self._sequence = max(self._sequence, after)
         cache = self.cache
-        # Without a lock, no request is made on the training thread: the commit looks.
+        # In a bucket, no request is made on the training thread: the commit looks.
         if self._root.has_lock:
-            self._check_alone(cache.refresh())
-            cache.sweep(self._in_use)
+            self._check_alone(cache.refresh().records)
+            if failed and not failed.is_committed:
+                # Other ranks may have gone on writing after the leader had tidied.
+                failed.end()
+            self._sweep(cache.leftovers())
         step = max(cache.next_step(), lowest_step) if label.step is None else label.step
         self._check_metrics(label, cache.found)
-        name, label = history.folder_name(step), msgspec.structs.replace(label, step=step)
-        is_new = not (self._root.has_lock or cache.has(name))
-        self._attempt = Attempt(self._root.child(name), label, self._sequence + 1, is_new=is_new)
-        return name, self._attempt.draft
+        store, last = self._root.child(name := history.folder_name(step)), self.previous()
+        self._link = Displaced(store)
+        self._attempt = Attempt(store, sequence=self._sequence + 1, follows=last and last[1], spare=self._in_use)
+        if self._root.has_lock:
+            self._attempt.announce()
+        return name, self._attempt.outline(msgspec.structs.replace(label, step=step))
+
+    def prepare(self) -> None:
+        assert self._attempt is not None
+        self._attempt.announce()
 
     def _check_metrics(self, label: Label, found: History) -> None:
         for rule in (self._rules or ()) if label.metrics else ():
@@ -148,81 +164,79 @@ class RootWriter:
         records = self.cache.found.records
         return records[-1].key if records else None
 
-    def commit(self, finished: Manifest) -> None:
+    def commit(self, finished: Manifest, elsewhere: Manifest | None = None) -> Manifest:
+        """`elsewhere` is an earlier save of this step that the root may not have."""
         assert self._attempt is not None and finished.step is not None
-        cache, ours = self.cache, Record(history.folder_name(finished.step), finished)
-        # Where there is no lock, this is how a second writer is found.
-        self._check_alone(cache.refresh())
-        self._sequence = finished.sequence
-        cache.record(ours, self._attempt.commit)
-        # Of two writers that commit at the same moment, at least one sees the other now.
-        self._check_alone(cache.refresh(), ours)
-        self._expired = []
+        attempt, cache, name = self._attempt, self.cache, history.folder_name(finished.step)
+        try:
+            ours = Record(name, attempt.commit(lambda: self._conclude(finished, name, attempt, elsewhere)))
+            cache.record(ours)
+            self._check_newest(ours, cache.refresh())
+        except BaseException as error:
+            self._failed.add(attempt.name)
+            cache.doubt(name)
+            if attempt.is_committed and isinstance(error, StorageError):
+                self._blame()
+            raise
+        self._sequence, self._expired = ours.manifest.sequence, []
         with folder.tidying(self._root):
-            self._expired = cache.expired(self._rejected)
-        cache.forget(record.folder for record in self._expired)
+            self._expired = cache.expired(ours, self._rejected)
+        return ours.manifest
+
+    def _conclude(self, finished: Manifest, name: str, attempt: Attempt, elsewhere: Manifest | None) -> Manifest:
+        """The manifest as it is committed, unless another writer has got in first."""
+        found, replaced = self.cache.refresh(), attempt.before.checkpoint
+        self._check_alone(found.records)
+        self._check_alone([Record(name, replaced)] if replaced else [])
+        sequence = max(self._sequence, found.sequence, replaced.sequence if replaced else 0) + 1
+        if (replaced := replaced or elsewhere) is None:
+            return msgspec.structs.replace(finished, sequence=sequence)
+        # A checkpoint that stays for its tag or its metrics must not become prunable by being saved again.
+        ranking = {rule.metric for rule in self._rules or () if isinstance(rule, Best)}
+        metrics = {key: value for key, value in replaced.metrics.items() if key in ranking or not finished.metrics}
+        tag = finished.tag or replaced.tag
+        return msgspec.structs.replace(finished, sequence=sequence, tag=tag, metrics=metrics | finished.metrics)
+
+    def _check_newest(self, ours: Record, found: History) -> None:
+        """Of two writers that commit at the same moment, the one whose checkpoint is the newer goes on."""
+        for record in reversed(found.records):
+            if record.manifest.order <= ours.manifest.order:
+                break
+            self._check_not_rival(record)
+        for name in found.drafted:
+            for draft in Contents(self._root.child(name)).live("save"):
+                if draft.follows == ours.manifest.attempt:
+                    raise second_writer(f"has gone on from {ours.store(self._root).location}", draft.writer)
+
+    def _blame(self) -> None:
+        """Files that have gone right after their commit may have been pruned by a second writer."""
+        records = []
+        with suppress(CheckpointError):
+            records = self.cache.refresh().records
+        self._check_alone(records)
 
     def end(self) -> None:
         if self._attempt:
-            self._attempt.tidy(self._in_use)
+            self._attempt.end()
+        if self._link:
+            self._link.end(self._attempt is not None and self._attempt.is_committed)
         if self._expired is None:
             return
-        self.cache.sweep(self._in_use)
-        self.cache.delete(self._expired, self._in_use)
+        leftovers = self.cache.leftovers()
         self.cache.compact(self._rejected)
+        with folder.tidying(self._root):
+            pruning.delete(self._root, self._expired, self._in_use)
+        self._sweep(leftovers)
         self._search()
+
+    def _sweep(self, names: Iterable[str]) -> None:
+        for name in names:
+            with folder.tidying(self._root):
+                folder.sweep(self._root.child(name), self._in_use)
 
     def _search(self) -> None:
         """A kill while a step was saved again leaves files in a folder that has a manifest."""
-        for _ in range(min(_SEARCHED_PER_SAVE, len(self._unsearched))):
-            store = self._root.child(self._unsearched.pop())
-            with folder.tidying(self._root):
-                if len(set(map(manifest.attempt_of, store.list().files)) - {None}) > 1:
-                    folder.sweep(store, spare=self._in_use)
-
-    def release(self) -> None:
-        self._lock.release()
-
-
-class FolderWriter:
-    """Writes one checkpoint at a path of the user's choosing, and holds the lock only for that.
-
-    The caller's thread calls `begin`, and then the save's thread `commit` and `end`.
-    """
-
-    def __init__(self, store: Readable, *, among_others: bool = False) -> None:
-        self._store, self._among_others = store, among_others
-        self._lock = WriterLock(store)
-        self._attempt: Attempt | None = None
-
-    def begin(self, label: Label) -> tuple[None, Manifest]:
-        files, folders = self._store.list()
-        is_checkpoint = manifest.NAME in files and any(map(manifest.attempt_of, files))
-        others = folders + [name for name in files if not manifest.attempt_of(name)]
-        if others and not is_checkpoint and not self._among_others:
-            what = "a root of checkpoints" if any(history.step_of(n) is not None for n in folders) else "not empty"
-            raise StorageError(
-                f"{self._store.location} is {what}: it holds {log.some(sorted(others), 3)}. Save to a new folder."
-            )
-        self._lock.take()
-        if (store := committable(self._store)).has_lock:
-            folder.sweep(store, keep_folder=True)
-        self._attempt = Attempt(store, label, 0)
-        return None, self._attempt.draft
-
-    def previous(self) -> Key | None:
-        return (None, self._attempt.replaced.attempt) if self._attempt and self._attempt.replaced else None
-
-    def commit(self, finished: Manifest) -> None:
-        assert self._attempt is not None
-        self._attempt.commit(finished)
-
-    def end(self) -> None:
-        try:
-            if self._attempt:
-                self._attempt.tidy()
-        finally:
-            self.release()
+        self._sweep(self._unsearched.pop() for _ in range(min(_SEARCHED_PER_SAVE, len(self._unsearched))))
 
     def release(self) -> None:
         self._lock.release()

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import StorageError, UnsupportedError
 from tensorkeep.session import observer
 from tensorkeep.storage import objects
 from tensorkeep.storage.local import LocalStore
@@ -44,14 +44,24 @@ def place_at(location: Location, storage_options: Mapping[str, Any] | None = Non
     if separator and scheme in SCHEMES and not spelling.startswith(f"{scheme}://"):
         raise ValueError(f"The address starts with {scheme}:/ and not {scheme}://. Pass a str, not a Path.")
     spelling = observer.current.locate(spelling)
-    resolve = partial(_resolve, Path.cwd(), dict(storage_options or {}))
+    resolve = partial(_resolve, _working_directory(), dict(storage_options or {}))
     return Place(spelling, resolve(spelling), resolve)
 
 
-def _resolve(base: Path, options: Mapping[str, Any], spelling: str) -> Readable:
+def _working_directory() -> Path | None:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
+
+
+def _resolve(base: Path | None, options: Mapping[str, Any], spelling: str) -> Readable:
     scheme, separator, address = spelling.partition("://")
     if not (separator and scheme.isalnum()):
-        return LocalStore(base / os.path.expanduser(spelling))
+        path = (base or Path()) / os.path.expanduser(spelling)
+        if not path.is_absolute():
+            raise StorageError(f"The working directory has been deleted, and {path} with it. Pass an absolute path.")
+        return LocalStore(path)
     if (scheme := scheme.lower()) == "file":
         return LocalStore(_file_path(address))
     if scheme in SCHEMES:

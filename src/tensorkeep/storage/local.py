@@ -4,16 +4,33 @@ import errno
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from tensorkeep.errors import CorruptError, StorageError
-from tensorkeep.format.manifest import draft_name
+from tensorkeep.errors import CheckpointError, CorruptError, StorageError
+from tensorkeep.format.manifest import decode, draft_name, spare_name
 from tensorkeep.storage import lock
-from tensorkeep.storage.files import LocalReader, LocalWriter, explained, flush
-from tensorkeep.storage.store import Listing, Readable
+from tensorkeep.storage.files import LocalReader, LocalWriter, explained, flush, is_missing
+from tensorkeep.storage.store import Listing, Readable, Stat
+
+# What a mounted bucket says to a rename, or to writing a file again.
+_REFUSED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
+# Another writer may remove a folder in the moment between its making and its first file.
+_TRIES = 3
+
+Result = TypeVar("Result")
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not (is_missing(error) or error.errno == errno.ENOENT):
+            raise
 
 
 @dataclass(frozen=True)
@@ -38,19 +55,30 @@ class LocalStore:
         listing = Listing([], [])
         with explained("list", self.path):
             try:
-                entries = os.scandir(self.path)
+                with os.scandir(self.path) as entries:
+                    for entry in entries:
+                        if entry.name != lock.NAME:
+                            (listing.folders if entry.is_dir() else listing.files).append(entry.name)
             except FileNotFoundError:
                 # A link to a disk that is not mounted must not look like a run that has yet to start.
                 if any(p.is_symlink() and not p.exists() for p in (self.path, *self.path.parents)):
                     raise OSError(errno.ENOENT, "it is a link to a folder that is not there") from None
-                return listing
             except NotADirectoryError:
                 self._refuse_file()
                 raise
-            with entries:
-                for entry in entries:
-                    (listing.folders if entry.is_dir() else listing.files).append(entry.name)
+            except OSError as error:
+                # Nor must a mount that has gone stale as a whole.
+                if error.errno != errno.ESTALE or self.path.name in os.listdir(self.path.parent):
+                    raise
         return listing
+
+    def stat(self) -> dict[str, Stat]:
+        found = {}
+        for name in self.list().files:
+            with explained("list", self.path), _unless_gone():
+                status = os.stat(self.path / name)
+                found[name] = Stat(status.st_size, status.st_mtime)
+        return found
 
     def open(self, name: str) -> LocalReader:
         return LocalReader(self.path / name)
@@ -67,14 +95,28 @@ class LocalStore:
         return LocalWriter(self.path / name, size)
 
     def put(self, name: str, data: bytes) -> None:
-        self._write(name, data, "xb")
+        self._in_folder(self._make, lambda: self._write(name, data, os.O_CREAT | os.O_EXCL))
 
-    def _write(self, name: str, data: bytes, mode: str) -> None:
-        self._make()
-        with explained("write", self.path / name), open(self.path / name, mode) as file:
+    def announce(self, name: str, data: bytes) -> None:
+        self._in_folder(
+            lambda: self._make(durably=False), lambda: self._write(name, data, os.O_CREAT | os.O_EXCL, durably=False)
+        )
+
+    def _in_folder(self, make: Callable[[], None], work: Callable[[], Result]) -> Result:
+        for _ in range(_TRIES - 1):
+            make()
+            with _unless_gone():
+                return work()
+        make()
+        return work()
+
+    def _write(self, name: str, data: bytes, flags: int, durably: bool = True) -> None:
+        flags |= os.O_WRONLY | getattr(os, "O_BINARY", 0)
+        with explained("write", self.path / name), open(os.open(self.path / name, flags, 0o666), "wb") as file:
             file.write(data)
             file.flush()
-            flush(file.fileno())
+            if durably:
+                flush(file.fileno())
 
     def share(self, name: str, source: Readable, source_name: str) -> bool:
         if not isinstance(source, LocalStore):
@@ -100,40 +142,67 @@ class LocalStore:
             self._sync_folder()
 
     def _sync_folder(self) -> None:
-        with explained("sync", self.path):
+        with explained("sync", self.path), _unless_gone():
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 flush(descriptor)
-            except OSError as error:
-                # Some network file systems cannot sync a folder, and have no need to.
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                    raise
             finally:
                 os.close(descriptor)
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         draft = draft_name(attempt)
-        self._write(draft, data, "wb")
-        with explained("write", self.path / name):
-            os.replace(self.path / draft, self.path / name)
-        self.sync()
         self.sync_way()
+        try:
+            self._write(draft, data, os.O_TRUNC)
+            with explained("write", self.path / name):
+                os.replace(self.path / draft, self.path / name)
+        except StorageError as error:
+            if error.errno not in _REFUSED:
+                raise
+            self._commit_in_place(name, data, draft)
+        self.sync()
+
+    def _commit_in_place(self, name: str, data: bytes, draft: str) -> None:
+        """Without a rename. Readers take the spare for as long as the manifest is missing or half written."""
+        spare = spare_name(decode(data, self.location).attempt)
+        if is_passing := not (self.path / spare).exists():
+            self.put(spare, data)
+            self.sync()
+        # A mount may allow a file to be written again but not deleted, or the other way round.
+        with suppress(CheckpointError):
+            self.delete([name])
+        self._write(name, data, os.O_CREAT | os.O_TRUNC)
+        self.sync()
+        with suppress(CheckpointError):
+            self.delete([spare] * is_passing + [draft])
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            with explained("delete", self.path / name):
-                (self.path / name).unlink(missing_ok=True)
+            with explained("delete", self.path / name), _unless_gone():
+                (self.path / name).unlink()
 
     def remove(self) -> None:
         with suppress(OSError):
+            if os.listdir(self.path) == [lock.NAME]:
+                # Unless it is held, a writer that was killed has left it.
+                lock.acquire(self.path)()
             self.path.rmdir()
 
     def lock(self) -> Callable[[], None]:
-        self._make()
         with explained("lock", self.path):
-            return lock.acquire(self.path)
+            return self._in_folder(self._make, lambda: lock.acquire(self.path))
 
-    def _make(self) -> None:
+    def is_exclusive(self) -> bool:
+        if lock.is_exclusive(self.path):
+            return True
+        if lock.is_exclusive(self.path.parent):
+            # A save to this folder by its own path locks it, and not the root.
+            with suppress(OSError):
+                lock.acquire(self.path)()
+                return True
+        return False
+
+    def _make(self, durably: bool = True) -> None:
         """Create the folder, and its parents, so that they outlast a power cut."""
         if not os.path.isdir(self.path):
             self._refuse_file()
@@ -141,7 +210,8 @@ class LocalStore:
             parent._make()
             with explained("create", self.path):
                 self.path.mkdir(exist_ok=True)
-            parent.sync()
+            if durably:
+                parent.sync()
 
     def sync_way(self) -> None:
         """Whoever made the folder, or one above it, may not have made its name durable."""

@@ -114,16 +114,25 @@ class Committable(Writable, Protocol):
 
     @property
     def has_lock(self) -> bool:
-        """Whether `lock` keeps others out. If not, files without a manifest may be a live writer's."""
+        """Whether this is a file system, where calls are cheap and `lock` may keep others out."""
 
     def lock(self) -> Callable[[], None]:
-        """Become the folder's one writer, or raise. Returns the call that ends this."""
+        """Keep other writers out where that can be done, or raise. Returns the call that ends this."""
+
+    def is_exclusive(self) -> bool:
+        """Whether this process holds a lock on the folder or its root that any other writer here would have met."""
+
+    def stat(self) -> dict[str, Stat]:
+        """The files that `list` gives, with their sizes and times."""
+
+    def announce(self, name: str, data: bytes) -> None:
+        """Write a new small file that others see at once, but that need not outlast a power cut."""
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
-        """Make `name` hold `data`, atomically and durably. The attempt's draft, if there is one, goes.
+        """Make `name` hold `data`, atomically and durably. The attempt's draft goes.
 
-        `replaces` is what the file holds now, `None` if there is none. A store that has no lock refuses
-        the commit when it finds anything else.
+        A file system refuses the commit if that draft is missing. Any other store does if the file holds something
+        else than `replaces`, which is `None` for no file.
         """
 
     def remove(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import msgspec
 from torch.optim import Optimizer
@@ -14,16 +14,16 @@ from torch.optim import Optimizer
 from tensorkeep.engine.write import agree
 from tensorkeep.engine.write.layout_cache import LayoutCache
 from tensorkeep.engine.write.transfer import Transfer
-from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError
+from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError, UnsupportedError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import Index
-from tensorkeep.format.manifest import Label, Manifest, Seal
+from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest, Seal
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
 from tensorkeep.state import fence
 from tensorkeep.storage.place import Place
-from tensorkeep.storage.store import Readable, Writable
+from tensorkeep.storage.store import Committable, Readable, Writable
 
 # A checkpoint's folder below the place, if it is not the place itself, and its attempt.
 Earlier = tuple[str | None, str] | None
@@ -38,7 +38,11 @@ class Target(Protocol):
     def previous(self) -> Earlier:
         """The checkpoint that the one just begun may share files with."""
 
-    def commit(self, finished: Manifest) -> None: ...
+    def prepare(self) -> None:
+        """What must come before any data, but need not hold up training. It is called several times."""
+
+    def commit(self, finished: Manifest) -> Manifest:
+        """Returns the manifest as it has been committed."""
 
     def end(self) -> None:
         """Tidy up after the save, committed or not. Does not raise for what cannot be tidied."""
@@ -88,6 +92,18 @@ class Staged:
     settle: Callable[[Exchange, Index], Index] = lambda exchange, index: index
 
 
+class _AfterDraft:
+    """A store that calls `prepare` before it takes a file. Any thread may call it."""
+
+    def __init__(self, store: Writable, prepare: Callable[[], None]) -> None:
+        self._store, self._prepare = store, prepare
+
+    def __getattr__(self, name: str) -> object:
+        if name in ("create", "share"):
+            self._prepare()
+        return getattr(self._store, name)
+
+
 class Job:
     """One save on one rank, from the call to the commit. `end` undoes as much as has been begun.
 
@@ -101,6 +117,7 @@ class Job:
         self.has_ended = threading.Event()
         self._target: Target | None = target
         self._has_begun = False
+        self._preparing = threading.Lock()
         self._staged: Staged | None = None
         # The files to delete if the save fails.
         self._names: list[str] = []
@@ -110,6 +127,16 @@ class Job:
         assert self._target is not None
         self._has_begun = True
         return *self._target.begin(label), self._target.previous()
+
+    def drafted(self, store: Writable) -> Writable:
+        """`store`, for the writers of data. In a bucket their first file waits for the draft, and training does not."""
+        is_bucket = isinstance(store, Committable) and not store.has_lock
+        return cast(Writable, _AfterDraft(store, self._prepare)) if is_bucket else store
+
+    def _prepare(self) -> None:
+        with self._preparing:
+            if self._target and self._has_begun:
+                self._target.prepare()
 
     def take_snapshot(self, staged: Staged) -> None:
         """Training may go on after this."""
@@ -122,17 +149,15 @@ class Job:
         # Background work would take cores from the ranks of this node that are still inside `save`.
         exchange.let_others_catch_up()
         files, shards = staged.transfer.finish()
+        self._prepare()
         merged, per_rank = agree.merge_values(exchange, staged.index.values)
         found = msgspec.structs.replace(staged.settle(exchange, staged.index), files=files, shards=shards)
         if exchange.rank == 0:
             found = msgspec.structs.replace(found, merged=merged)
         data = index.encode(staged.layouts.conclude(found, staged.store, attempt, exchange.rank))
+        _check_limits(found, len(data))
         name = manifest.index_name(attempt, exchange.rank)
         self._names.append(name)
-        if exchange.rank == 0:
-            # Until the commit, this tells readers that the manifest is yet to come, and not lost.
-            self._names.append(manifest.draft_name(attempt))
-            staged.store.put(manifest.draft_name(attempt), b"")
         staged.store.put(name, data)
         staged.store.sync()
         # From here on the leader may commit, whatever this rank hears of it.
@@ -146,9 +171,7 @@ class Job:
         if self.exchange.size > 1 and staged.place not in staged.shared:
             _check_shared(staged.store, staged.draft.attempt, self.exchange.members)
             staged.shared.add(staged.place)
-        finished = complete(staged.draft, written)
-        self._target.commit(finished)
-        return finished
+        return self._target.commit(complete(staged.draft, written))
 
     def end(self, error: BaseException | None) -> None:
         try:
@@ -178,6 +201,15 @@ class Job:
         self.exchange.leave(error)
         if target:
             target.end()
+
+
+def _check_limits(found: Index, size: int) -> None:
+    if (largest := max([size, *(file.header.size for file in found.files)])) > METADATA_LIMIT:
+        raise UnsupportedError(
+            f"This checkpoint could not be read back: an index or a header would have {log.size_text(largest)}, over "
+            f"the limit of {log.size_text(METADATA_LIMIT)}. Rank 0's index holds the plain values of all ranks. "
+            "Put large data in tensors or arrays."
+        )
 
 
 def _check_shared(store: Readable, attempt: str, members: Sequence[int]) -> None:

@@ -107,7 +107,8 @@ class Saver:
         parts, tensors, own = layout.share(snapshot.leaves, catalog, exchange.rank, codecs)
         layouts.arrange(parts, earlier and (root.child(earlier[0]) if earlier[0] else root, earlier[1]), exchange.rank)
         names = layouts.layout.names(draft.attempt, exchange.rank)
-        transfer = Transfer(layouts.layout, tensors, self.arena, store, names, layouts.reuse, layouts.frozen)
+        drafted = job.drafted(store)
+        transfer = Transfer(layouts.layout, tensors, self.arena, drafted, names, layouts.reuse, layouts.frozen)
         index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given)
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)

@@ -43,8 +43,8 @@ class NodeFolder:
         self._release: Callable[[], None] | None = None
 
     def calls(self) -> dict[str, Method]:
-        changes = self.put, self.fetch, self.commit, self.sync, self.sync_way, self.delete, self.remove
-        methods = self.list, self.manifest, self.need, self.lock, self.unlock, *changes
+        changes = self.announce, self.put, self.fetch, self.commit, self.sync, self.sync_way, self.delete, self.remove
+        methods = self.list, self.stat, self.manifest, self.need, self.lock, self.unlock, self.is_exclusive, *changes
         return file_calls(self._lend) | {method.__name__: _replying(method) for method in methods}
 
     def _child(self, folder: str | None) -> Committable:
@@ -77,6 +77,15 @@ class NodeFolder:
                 self._release()
             self._release = None
 
+    def is_exclusive(self, folder: str | None) -> bool:
+        return not (store := self._child(folder)).list().files or store.is_exclusive()
+
+    def announce(self, folder: str, name: str, data: bytes) -> None:
+        store = self._child(folder)
+        with self._changing:
+            if manifest.is_draft(name) and name not in store.list().files:
+                store.announce(name, data)
+
     def put(self, folder: str, name: str, data: bytes) -> None:
         """Add a small file to what this node has of a checkpoint, if it has anything."""
         store = self._child(folder)
@@ -88,14 +97,9 @@ class NodeFolder:
         """Copy files of the checkpoint with the manifest `data`. `holders` has, by rank, the node to take them from."""
         store = self._child(folder)
         first, *others = (PeerStore(self._client_of(node), folder) for node in set(holders.values()))
+        described = manifest.decode(data, store.location)
         with self._changing:
-            self._copier.copy_files(
-                CheckpointCopies(first, others),
-                manifest.decode(data, store.location),
-                store,
-                [*holders],
-                lambda _: None,
-            )
+            self._copier.copy_files(CheckpointCopies(first, others), described, store, [*holders], lambda _: None)
 
     def commit(self, folder: str, data: bytes) -> None:
         store = self._child(folder)
@@ -104,6 +108,9 @@ class NodeFolder:
             with suppress(NotFoundError, CorruptError):
                 if store.get(manifest.NAME, len(data)) == data:
                     return
+            # Copies that are made again after a loss have no save whose draft is here.
+            if manifest.draft_name(attempt) not in store.list().files:
+                store.announce(manifest.draft_name(attempt), b"")
             store.commit(manifest.NAME, data, attempt=attempt, replaces=None)
 
     def sync(self, folder: str | None) -> None:
@@ -119,6 +126,9 @@ class NodeFolder:
 
     def remove(self, folder: str) -> None:
         self._child(folder).remove()
+
+    def stat(self, folder: str | None) -> dict[str, tuple[int, float]]:
+        return {name: (stat.size, stat.modified) for name, stat in self._child(folder).stat().items()}
 
     def list(self, folder: str | None) -> tuple[Sequence[str], ...]:
         try:

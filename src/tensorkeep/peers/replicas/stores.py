@@ -10,7 +10,7 @@ from tensorkeep.format.manifest import Manifest
 from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
 from tensorkeep.peers.replicas.cluster import Cluster, check_whole
 from tensorkeep.peers.replicas.copies import CheckpointCopies, ReplicatedSource
-from tensorkeep.storage.store import Listing, Readable, Reader, Writable, Writer
+from tensorkeep.storage.store import Listing, Readable, Reader, Stat, Writable, Writer
 
 
 class NodeStore(SourceProvider):
@@ -82,6 +82,18 @@ class ClusterStore:
     def child(self, name: str) -> "ClusterStore":
         return ClusterStore(self._node.child(name), self._cluster, name)
 
+    def stat(self) -> dict[str, Stat]:
+        found: dict[str, Stat] = {}
+        for files in self._cluster.call("stat", self._folder):
+            found |= {name: max(Stat(*stat), found.get(name, Stat(0, 0))) for name, stat in files.items()}
+        return found
+
+    def is_exclusive(self) -> bool:
+        return all(self._cluster.call("is_exclusive", self._folder))
+
+    def announce(self, name: str, data: bytes) -> None:
+        self._cluster.call("announce", self._folder, name, data)
+
     def list(self) -> Listing:
         return self._node.list()
 
@@ -108,8 +120,6 @@ class ClusterStore:
 
     def commit(self, name: str, data: bytes, *, attempt: str, replaces: bytes | None) -> None:
         assert self._folder is not None
-        # So far only the leader's node has the draft, and that node may be lost while the copies are made.
-        self.put(manifest.draft_name(attempt), b"")
         self._cluster.commit(self._folder, data)
 
     def delete(self, names: Iterable[str]) -> None:

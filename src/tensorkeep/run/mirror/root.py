@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
-from tensorkeep.run import folder, history, keep
+from tensorkeep.run import folder, history, keep, processes, pruning
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Last, Policy
@@ -42,6 +42,8 @@ class MirrorRoot:
         self._base = 0
         self._local: set[Key] = set()
         self._known: set[Key] = set()
+        # Those that were there from the start or are this writer's copies.
+        self._familiar: set[Key] = set()
 
     def survey(self) -> History:
         self._surveyed = None
@@ -81,6 +83,7 @@ class MirrorRoot:
         if found is not None:
             self.found, self._is_current = found, True
             self._rejected |= found.rejected
+            self._familiar |= _keys(found.records)
         self._base = max([sequence, *(record.manifest.sequence for record in self.found.records)])
         return self._base
 
@@ -106,16 +109,26 @@ class MirrorRoot:
         self._known.add(record.key)
         if store.has_lock:
             # Copies that were given up must not fill the disk that this one needs.
-            self._tidy(store, [], set(keep.leftovers(found, self._rules)) - spared)
+            self._tidy(store, [], {*found.drafted, *found.empty} - spared)
         if found.records:
             self._copier.learn(found.records[-1].store(self._store), found.records[-1].manifest)
         self._copier.copy(record.store(root), record.manifest, record.store(store), advance, replace=True)
         self._is_current = True
         found = self._refresh(again=record.folder)
-        expired = keep.expired(found.records, self._rules, self._rejected)
-        gone = _keys(expired)
+        self._familiar.add(record.key)
+        verdict = pruning.judge(
+            store,
+            found.records,
+            self._rules,
+            rejected=self._rejected,
+            whole=[record.key],
+            familiar=self._familiar,
+            most=32,
+        )
+        gone = _keys(verdict.expired) | verdict.changed
+        self._familiar -= gone
         self.found = History([kept for kept in found.records if kept.key not in gone], found.damaged)
-        self._tidy(store, expired, set(keep.leftovers(found, self._rules)) - spared)
+        self._tidy(store, verdict.expired, set(found.drafted) - spared)
         return self._copier.sent - sent
 
     def release(self) -> None:
@@ -129,16 +142,16 @@ class MirrorRoot:
         for record in found.records:
             if record.manifest.sequence > self._base and record.key not in ours:
                 raise StorageError(
-                    f"{self.location} has {record.folder} from another writer or an earlier run. Stop any other "
+                    f"{self.location} has {record.folder} from another writer or an earlier run, saved by "
+                    f"{processes.describe(record.manifest.writer)}. Stop any other "
                     "writer, then call restore() to go on from the newest of both roots, or pass another mirror."
                 )
         self.found, self._is_current, self._known = found, True, _keys(found.records)
         return found
 
-    def _tidy(self, store: Committable, expired: Iterable[Record], leftovers: Iterable[str]) -> None:
+    def _tidy(self, store: Committable, expired: Sequence[Record], leftovers: Iterable[str]) -> None:
         try:
-            for record in expired:
-                folder.delete(record.store(store))
+            pruning.delete(store, expired)
             for name in leftovers:
                 folder.sweep(store.child(name))
         except CheckpointError as error:

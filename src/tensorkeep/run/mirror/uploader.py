@@ -152,7 +152,7 @@ class MirrorUploader:
         store = record.store(committable(self._source))
         # What stays is swept by the root's next writer.
         with suppress(CheckpointError):
-            folder.sweep(store, only=record.manifest.attempt, keep_folder=True)
+            folder.sweep(store, keep_folder=True)
         with self._changed, suppress(CheckpointError):
             if record.folder != self._saving:
                 store.remove()

@@ -4,8 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
-
 from tensorkeep.errors import StorageError
 from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.run import history
@@ -28,6 +26,8 @@ class MirroredWriter:
         self._after: int | None = None
         # All of the root's checkpoints, of which the writer remembers only some.
         self._records: list[Record] = []
+        # What the mirror has under the name of the save that is under way.
+        self._mirrored: Manifest | None = None
 
     def resume(self, found: History) -> None:
         self._writer.resume(found)
@@ -55,19 +55,22 @@ class MirroredWriter:
         lowest_step = mirrored.next_step if label.step is None else 0
         name, draft = self._writer.begin(label, lowest_step=lowest_step, after=self._after)
         self._uploader.expect(name)
-        # A step that is saved again keeps its tag, also where only the mirror has it.
-        tag = draft.tag or next((record.manifest.tag for record in mirrored.records if record.folder == name), None)
-        return name, msgspec.structs.replace(draft, tag=tag)
+        self._mirrored = next((record.manifest for record in mirrored.records if record.folder == name), None)
+        return name, draft
+
+    def prepare(self) -> None:
+        self._writer.prepare()
 
     def previous(self) -> Key | None:
         return self._writer.previous()
 
-    def commit(self, finished: Manifest) -> None:
-        self._writer.commit(finished)
+    def commit(self, finished: Manifest) -> Manifest:
+        finished = self._writer.commit(finished, self._mirrored)
         # Before `end` deletes anything, so that the uploader takes up nothing that is about to go.
         self._records = self._writer.checkpoints(self._records)
         saved = Record(history.folder_name(finished.step or 0), finished)
         self._uploader.offer(self._writer.whole(self._records), saved)
+        return finished
 
     def end(self) -> None:
         self._writer.end()

@@ -6,9 +6,10 @@ import msgspec
 
 from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.run.folder_writer import FolderWriter
 from tensorkeep.run.history import History
 from tensorkeep.run.keep import Policy
-from tensorkeep.run.writer import FolderWriter, RootWriter
+from tensorkeep.run.writer import RootWriter
 from tensorkeep.session.destinations.base import Destination
 from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Readable
@@ -48,7 +49,7 @@ class Folder(Destination):
     def __init__(
         self, place: Place, *, among_others: bool = False, origin: str | None = None, then: AfterCommit = None
     ) -> None:
-        self.place, self.writer = place, _OneSave(FolderWriter(place.store, among_others=among_others), then, origin)
+        self.place, self.writer = place, _OneSave(FolderWriter(place, among_others=among_others), then, origin)
 
 
 class _OneSave:
@@ -56,15 +57,16 @@ class _OneSave:
 
     def __init__(self, writer: FolderWriter | RootWriter, then: AfterCommit, origin: str | None = None) -> None:
         self._writer, self._then, self._origin, self._has_committed = writer, then, origin, False
-        self.previous = writer.previous
+        self.previous, self.prepare = writer.previous, writer.prepare
 
     def begin(self, label: Label) -> tuple[str | None, Manifest]:
         folder, draft = self._writer.begin(label)
         return folder, msgspec.structs.replace(draft, origin=self._origin)
 
-    def commit(self, finished: Manifest) -> None:
-        self._writer.commit(finished)
+    def commit(self, finished: Manifest) -> Manifest:
+        committed = self._writer.commit(finished)
         self._has_committed = True
+        return committed
 
     def end(self) -> None:
         try:
