@@ -33,6 +33,10 @@ FAULTS = {
     "fork": False,
     r"\d+ saves in one process": True,
     r"a root with \d+ checkpoints": False,
+    "writers at once: a folder whose locks do nothing": False,
+    "writers at once: a bucket in memory": False,
+    "writers at once: a folder with locks": False,
+    "writers at once: MinIO": False,
 }
 
 
@@ -78,7 +82,17 @@ def test_a_flipped_bit_is_seen_to_reach_the_state_of_a_tool_without_checksums(na
     assert "wrong bits" in table(campaign[0].stdout)["a flipped bit"][name]
 
 
-@pytest.mark.parametrize("safeguard", ["sync of files", "sync of folders", "fence", "checksum of chunks"])
+@pytest.mark.parametrize(
+    "safeguard",
+    [
+        "sync of files",
+        "sync of folders",
+        "fence",
+        "checksum of chunks",
+        "respect for live drafts",
+        "look for a second writer",
+    ],
+)
 def test_the_campaign_fails_without_a_safeguard(safeguard, campaign):
     assert table(campaign[0].stdout)[f"sabotage: the {safeguard} taken out"]["tensorkeep"].startswith("caught")
 

@@ -87,7 +87,14 @@ def _take_locks_out() -> None:
     fcntl.fcntl = lambda file, what, data=0: data if what in _LOCK_COMMANDS else control(file, what, data)
 
 
-def serve(pipe: Connection, host: str, environment: dict[str, str], watched: str | None, has_locks: bool) -> None:
+def serve(
+    pipe: Connection,
+    host: str,
+    environment: dict[str, str],
+    watched: str | None,
+    has_locks: bool,
+    patches: list[Callable[[], Any]],
+) -> None:
     """Do one task after another. Files below `watched` are touched only in this process's turn."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
@@ -98,6 +105,8 @@ def serve(pipe: Connection, host: str, environment: dict[str, str], watched: str
     logging.getLogger("tensorkeep").disabled = True
     if not has_locks:
         _take_locks_out()
+    for patch in patches:
+        patch().start()
     talking, is_working = threading.RLock(), False
 
     def tell(*message: object) -> None:

@@ -1,7 +1,6 @@
 """Where the roots of a schedule are, and how each node reaches them."""
 
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from tests import minio as server
+from tests import mounts
+from torture import sabotage
 from torture.writers import bucket
 from torture.writers.scheduler import Scheduler
 
@@ -30,7 +31,8 @@ class Site:
 
     def start(self, scheduler: Scheduler) -> None:
         for node, top in self.tops.items():
-            scheduler.start(node, self.environments.get(node, {}), None if "://" in top else top, self.has_locks)
+            watched = None if "://" in top else top
+            scheduler.start(node, self.environments.get(node, {}), watched, self.has_locks, sabotage.for_nodes)
 
 
 @contextmanager
@@ -62,17 +64,17 @@ def bucket_in_memory(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
 
 
 @contextmanager
-def minio(scratch: Path, scheduler: Scheduler) -> Iterator[Site | None]:
-    with ExitStack() as stack:
-        try:
-            running = stack.enter_context(server.serve(scratch))
-        except server.NotInstalled as error:
-            print(f"(left out: {error}) ", end="", file=sys.stderr)
-            yield None
-        else:
-            yield stack.enter_context(_bucket(scratch, scheduler, bucket.forward_to(running.port)))
+def minio(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
+    with server.serve(scratch) as running, _bucket(scratch, scheduler, bucket.forward_to(running.port)) as site:
+        yield site
 
 
 @contextmanager
-def two_mounts(scratch: Path, scheduler: Scheduler) -> Iterator[Site | None]:
-    yield None
+def two_mounts(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
+    """Each mount has locks and a cache of its own. The first writer is alone on one of them."""
+    with (
+        server.serve(scratch) as running,
+        mounts.s3fs(running, scratch / "one") as one,
+        mounts.s3fs(running, scratch / "other") as other,
+    ):
+        yield Site(dict.fromkeys(NODES, str(other)) | {NODES[0]: str(one)}, {}, scratch)
