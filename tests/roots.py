@@ -8,6 +8,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.engine.write.transfer import Transfer
+from tensorkeep.storage import lock
 from tests.children import PATIENCE
 
 
@@ -40,8 +41,14 @@ def steps(root):
     return [checkpoint.step for checkpoint in tk.checkpoints(root)]
 
 
+def entries(root):
+    """The names in a root, without the lock's file of a writer that is still open."""
+    return sorted(path.name for path in root.iterdir() if path.name != lock.NAME)
+
+
 def contents(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    paths = [path for path in folder.rglob("*") if path.name != lock.NAME]
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in paths}
 
 
 def file_of(folder, pattern):

@@ -21,7 +21,7 @@ import tensorkeep as tk
 from tensorkeep.format import manifest
 from tensorkeep.storage.local import LocalStore
 from tests.children import PATIENCE, child, in_child, receive
-from tests.roots import contents, file_of, fill, resumed, steps, weights
+from tests.roots import contents, entries, file_of, fill, resumed, steps, weights
 from tests.training import flip
 
 orphans_are_expected = pytest.mark.filterwarnings("ignore:.*just before its commit")
@@ -232,7 +232,7 @@ def test_a_failed_write_that_nobody_looks_at_is_raised_by_the_next_call_once(the
                 getattr(ckpt, then)()
             assert future.exception() is caught.value and caught.value.errno == errno.EFBIG
             assert contents(root) == before
-            assert not [path for path in open_files() if path.startswith(f"{root}/")]
+            assert not [path for path in open_files() if path.startswith(f"{root}/checkpoint_")]
 
     in_child(work)
     assert tk.restore(weights(0, size), root).step == 1
@@ -261,7 +261,7 @@ def test_a_full_disk_costs_only_that_save_and_gives_its_space_back(limit, small_
             ckpt.save(2)
             state["optim"].step()
             ckpt.wait()
-        assert (caught.value.errno, os.statvfs(root).f_bfree, os.listdir(root)) == (
+        assert (caught.value.errno, os.statvfs(root).f_bfree, entries(root)) == (
             errno.ENOSPC,
             free,
             ["checkpoint_1"],

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -278,11 +279,11 @@ def test_8_a_second_writer_is_refused_readers_are_not_and_the_lock_leaves_no_fil
     with tk.Checkpointer(root, weights(1)) as first, tk.Checkpointer(root, weights()) as second:
         first.save(1).result()
         assert second.restore().step == in_child(lambda: resumed(root)) == 1
-        with pytest.raises(tk.StorageError, match="another writer"):
+        with pytest.raises(tk.StorageError, match=f"another writer, process {os.getpid()} on {socket.gethostname()}"):
             second.save(2)
-        assert os.listdir(root) == ["checkpoint_1"]
         first.save(3)
         first.close()
+        assert sorted(os.listdir(root)) == ["checkpoint_1", "checkpoint_3"]
         with pytest.raises(tk.StorageError, match="Another writer has committed checkpoint_3"):
             second.save(2)
         assert second.restore().step == 3

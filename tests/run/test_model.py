@@ -61,6 +61,8 @@ class Saved:
     # Checkpoints that share the file of the frozen weight have one and the same object here.
     frozen_file: object
     is_damaged: bool = False
+    # Damaged in a way that a listing shows.
+    is_incomplete: bool = False
 
 
 def ranked(saves, mode):
@@ -70,9 +72,16 @@ def ranked(saves, mode):
 
 
 def staying(saves, policies, known_damaged=()):
+    """An incomplete checkpoint takes no place from a whole one, but is not deleted for being incomplete."""
+    unfit = [saved for saved in saves if saved in known_damaged or saved.is_incomplete]
+    kept = selected(saves, policies, known_damaged) + selected(saves, policies, unfit)
+    return [saved for saved in saves if saved in kept]
+
+
+def selected(saves, policies, known_damaged):
     """A checkpoint that is known to be damaged takes no place from a whole one."""
     whole = [saved for saved in saves if saved not in known_damaged]
-    kept = saves[-1:] + [saved for saved in whole if not saved.has_nan][-1:]
+    kept = saves[-1:] + whole[-1:] + [saved for saved in whole if not saved.has_nan][-1:]
     for policy in policies:
         match policy:
             case "last", count:
@@ -173,6 +182,7 @@ class Root(RuleBasedStateMachine):
             step = max([saved.step for saved in self.saves] + list(self.unreadable), default=-1) + 1
         assert made.step == step
         tag = tag or next((saved.tag for saved in self.saves if saved.step == step), None)
+        loss = next((saved.loss for saved in self.saves if saved.step == step), None) if loss is None else loss
         new = Saved(step, tag, loss, nan, state, object())
         # Sharing is promised while the file is sound and the weight is the same. Where else it happens is left open.
         last = self.saves[-1] if self.saves else None
@@ -195,7 +205,8 @@ class Root(RuleBasedStateMachine):
         self.ckpt.close()
         assert command("prune", self.root, *(as_flag(*policy) for policy in policies), *["--dry-run"] * is_dry) == 0
         if not is_dry:
-            self.saves = staying(self.saves, policies)
+            # To the command, an incomplete one may be still arriving.
+            self.saves = [s for s in self.saves if s.is_incomplete or s in staying(self.saves, policies)]
         self.open(self.policies)
 
     @precondition(lambda self: any(not saved.is_damaged for saved in self.saves))
@@ -231,7 +242,8 @@ class Root(RuleBasedStateMachine):
         else:
             file.unlink()
         for saved in self.saves:
-            saved.is_damaged |= saved is victim or (what == "frozen" and saved.frozen_file is victim.frozen_file)
+            if saved is victim or (what == "frozen" and saved.frozen_file is victim.frozen_file):
+                saved.is_damaged, saved.is_incomplete = True, saved.is_incomplete or how != "flip"
         if (what, how) == ("manifest", "delete"):
             shutil.rmtree(folder)
         else:

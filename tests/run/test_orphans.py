@@ -41,14 +41,12 @@ def test_a_fresh_start_beside_it_names_it(root, orphan):
         tk.open(root)
 
 
-def test_only_a_run_with_keep_deletes_it_and_says_so(root, orphan, caplog):
+def test_no_run_deletes_it(root, orphan):
     before = contents(orphan)
-    with tk.Checkpointer(root, weights(), start_over=True) as ckpt:
-        ckpt.save()
+    for keep in (None, 1):
+        with tk.Checkpointer(root, weights(), start_over=True, keep=keep) as ckpt:
+            ckpt.save()
     assert contents(orphan) == before
-    with tk.Checkpointer(root, weights(), start_over=True, keep=9) as ckpt:
-        ckpt.save()
-    assert not orphan.exists() and SAYS in caplog.text
 
 
 @pytest.mark.filterwarnings("error")

@@ -41,4 +41,6 @@ def read(store, name, offset, length):
 
 
 def commit(store, data, replaces=None):
+    if store.has_lock:
+        store.announce(f"{ATTEMPT}.draft", b"")
     store.commit("manifest.json", data, attempt=ATTEMPT, replaces=replaces)

@@ -14,7 +14,7 @@ def verify(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a root for all of them.")],
     json: output.JsonOption = False,
 ) -> None:
-    """Check every stored byte against its checksum. Exits with 1 if anything is damaged."""
+    """Check every stored byte against its checksum. Exits with 1 if anything is damaged, or nothing is verified."""
     place = place_at(path)
     try:
         found = roots.survey(place)
@@ -29,7 +29,9 @@ def verify(
         for record in found.records:
             store = record.store(place.store)
             problems = NativeSource(store, record.manifest).verify(advance)
-            if not (problems and roots.is_gone(record, place.store)):
+            if problems and roots.is_gone(record, place.store):
+                output.complain(f"note: {store.location} is not verified, since it was pruned or replaced meanwhile.")
+            else:
                 findings[store.location] = problems
     if json:
         output.as_json([{"path": where, "ok": not lines, "problems": lines} for where, lines in findings.items()])
@@ -38,4 +40,4 @@ def verify(
             output.say(f"{'damaged' if lines else 'ok':<8} {where}")
             for line in lines:
                 output.say(f"         {line}")
-    raise typer.Exit(1 if any(findings.values()) else 0)
+    raise typer.Exit(1 if any(findings.values()) or not findings else 0)

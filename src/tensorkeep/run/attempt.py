@@ -73,6 +73,8 @@ class Attempt:
             return
         self._is_announced = True
         self._has_company = bool(self.before.drafts)
+        turn = max((draft.turn + 1 for draft in self.before.drafts), default=0)
+        self._draft = msgspec.structs.replace(self._draft, turn=turn)
         if self.before.dead and not self._is_copy:
             # They may fill the disk.
             with folder.tidying(self.store):
@@ -94,12 +96,12 @@ class Attempt:
         if self.store.has_lock and self._draft.file in found.files and (rivals := found.live("save", "unknown")):
             self._overrule(rivals)
             found = self._look()
-        self._check_unchanged(found, finished)
+        self._check_unchanged(found)
         if self._draft.file not in found.files:
             raise self._overruled(found)
         self._check_whole(found, finished)
         if data != found.stored or pruners:
-            self._replace(found, finished, data, is_at_risk=bool(pruners))
+            self._replace(found, data, is_at_risk=bool(pruners))
         self.is_committed = True
         self._check_whole(self._look(), finished)
         return finished
@@ -114,24 +116,25 @@ class Attempt:
 
         A commit on a disk renames the draft, so one whose draft has been taken away cannot happen.
         """
-        earlier = {draft.name for draft in self.before.drafts}
         for rival in rivals:
-            if rival.name not in earlier and _rank(rival) > _rank(self._draft):
+            if _rank(rival) > _rank(self._draft):
                 raise second_writer(f"is saving to {self.store.location}", rival.writer)
-        for rival in rivals:
-            leftover = msgspec.structs.replace(rival, name=manifest.new_attempt(), purpose="leftover")
-            self.store.announce(leftover.file, leftover.encode())
-            self.store.delete([rival.file])
+        # A draft that is being filled with its manifest has lost its rank, and its writer may have overruled this one.
+        if self._draft.file in self.store.list().files:
+            for rival in rivals:
+                leftover = msgspec.structs.replace(rival, name=manifest.new_attempt(), purpose="leftover")
+                self.store.announce(leftover.file, leftover.encode())
+                self.store.delete([rival.file])
 
     def _overruled(self, found: Contents) -> StorageError:
         for rival in found.live("save"):
             return second_writer(f"is saving to {self.store.location}", rival.writer)
         return StorageError(f"Files of {self.store.location} were deleted while it was written. Stop what does that.")
 
-    def _check_unchanged(self, found: Contents, finished: Manifest) -> None:
+    def _check_unchanged(self, found: Contents) -> None:
         """A checkpoint that has been pruned meanwhile is not in the way."""
-        if found.checkpoint not in (None, self.before.checkpoint, finished):
-            assert found.checkpoint is not None
+        known = self.name, self.before.checkpoint and self.before.checkpoint.attempt
+        if found.checkpoint and found.checkpoint.attempt not in known:
             raise second_writer(f"has committed {self.store.location}", found.checkpoint.writer)
 
     def _check_whole(self, found: Contents, finished: Manifest) -> None:
@@ -139,10 +142,10 @@ class Attempt:
             if self.name in draft.attempts:
                 raise StorageError(f"{self.store.location} is being deleted by {processes.describe(draft.writer)}.")
         if lack := stored.lack(self.store, finished, found.files):
-            self._check_unchanged(found, finished)
+            self._check_unchanged(found)
             raise StorageError(f"Files were deleted or cut while they were written: {lack}. Stop what does that.")
 
-    def _replace(self, found: Contents, finished: Manifest, data: bytes, is_at_risk: bool) -> None:
+    def _replace(self, found: Contents, data: bytes, is_at_risk: bool) -> None:
         store, replaces = self.store, found.stored
         unclaimed = found.attempts.difference(*(draft.attempts for draft in found.drafts))
         if old := (unclaimed if found.is_damaged else found.committed) - {self.name}:
@@ -160,7 +163,7 @@ class Attempt:
                     now = (found := self._look()).stored
                 except CheckpointError:
                     raise error from None
-                self._check_unchanged(found, finished)
+                self._check_unchanged(found)
                 if self._draft.file not in found.files and now != data:
                     raise self._overruled(found) from None
                 if replaces is None or now is not None:
@@ -200,8 +203,8 @@ class Attempt:
         folder.erase(found, [draft for draft in own if draft.file in found.files], stale, self._spare)
 
 
-def _rank(draft: Draft) -> tuple[int, float, str]:
-    return draft.sequence, draft.created, draft.name
+def _rank(draft: Draft) -> tuple[int, int, float, str]:
+    return draft.turn, draft.sequence, draft.created, draft.name
 
 
 def _encode(finished: Manifest, where: str) -> bytes:

@@ -67,9 +67,14 @@ class Copier:
         that have arrived. A copy that is there already is checked, and mended.
         """
         if is_link(destination):
+            is_same = False
             with suppress(CheckpointError):
-                if history.read_manifest(destination) == wanted:
-                    return advance(wanted.size)
+                is_same = history.read_manifest(destination) == wanted
+            files = stored.files(destination, wanted, range(len(wanted.indexes)))[1] if is_same else []
+            if is_same and all(file.is_intact(destination) for file in files):
+                return advance(wanted.size)
+            if is_same and not replace:
+                raise CorruptError(f"{destination.location} is a link to a damaged copy, which --force replaces")
             if not replace:
                 raise StorageError(f"{destination.location} is a link. Pass --force to replace it.")
         link, attempt, discard = Displaced(destination), Attempt(destination, copy_of=wanted.attempt), False

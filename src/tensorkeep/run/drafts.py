@@ -39,6 +39,8 @@ class Draft(msgspec.Struct, frozen=True, omit_defaults=True):
     # Of a save in a run: its number, and the attempt of the checkpoint that it goes on from.
     sequence: int = 0
     follows: str | None = None
+    # Above that of every draft that was in the folder when this one came.
+    turn: int = 0
 
     @property
     def file(self) -> str:

@@ -50,12 +50,20 @@ class HistoryCache:
             self.permanent &= listed
             self._after_permanent = history.step_after(self.permanent)
         self._idle = dict.fromkeys([name for name in self._idle if name in listed][1:])
-        # A second writer may have saved the newest step again.
-        found = history.read(self._root, listed.difference(self.permanent, self._idle), self.found.records[:-1])
+        found = history.read(self._root, listed.difference(self.permanent, self._idle), self._trusted())
         self.found = found
         if not self._root.has_lock:
             self._idle |= dict.fromkeys(sorted(set(found.uncommitted).difference(found.drafted)))
         self._until_listing = len(listed) + _NAMES_PER_READ * (len(found.uncommitted) + len(found.damaged))
+
+    def _trusted(self) -> list[Record]:
+        """Those that are not read again. A second writer that saves a step again adds no name to the listing."""
+        records = self.found.records
+        if self._root.is_exclusive():
+            return records[:-1]
+        # Those that stay for good grow in number, so all but two of them are taken on trust.
+        lasting = {record.key for record in keep.lasting(records[-_FEW:], self._rules, ())}
+        return records[:-_FEW] + [record for record in records[-_FEW:] if record.key in lasting][:-2]
 
     def next_step(self) -> int:
         step = max(self.found.next_step, self._after_permanent)

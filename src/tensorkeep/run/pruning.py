@@ -1,11 +1,14 @@
 """Pruning a root: first a look at what stays, then the deleting."""
 
+import os
+import time
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.run import folder, history, keep, stored
-from tensorkeep.run.drafts import Contents
+from tensorkeep.run.drafts import LONG_SILENCE, Contents
 from tensorkeep.run.history import Key, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.runtime.threads import run_all
@@ -85,7 +88,14 @@ def _is_there(store: Committable, record: Record) -> bool:
 
 
 def _is_arriving(root: Committable, record: Record, verdict: Verdict) -> bool:
-    return record.key in verdict.incomplete and not Contents(record.store(root)).is_silent([record.manifest.attempt])
+    if record.key not in verdict.incomplete:
+        return False
+    store = record.store(root)
+    # Files that are moved keep their times, but their folder does not.
+    with suppress(OSError):
+        if os.path.getmtime(store.location) > time.time() - LONG_SILENCE:
+            return True
+    return not Contents(store).is_silent([record.manifest.attempt])
 
 
 def delete(root: Committable, records: Sequence[Record], spare: Container[str] = ()) -> list[Record]:

@@ -1,6 +1,7 @@
 """The leader's side of a save into a root: the lock, the checkpoint's name and number, the commit, and pruning."""
 
-from collections.abc import Container, Iterable, Sequence
+import threading
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from tensorkeep.run.keep import Best, Policy
 from tensorkeep.run.links import Displaced
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
+from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.storage.store import Committable, Readable, committable
 
 # How many of an earlier writer's checkpoints each save searches for leftovers, the newest first.
@@ -36,7 +38,7 @@ class RootWriter:
     """Writes a run's checkpoints into a root. It takes the lock at its first save, and keeps it.
 
     The caller's thread calls `resume` and `begin`, and then the save's thread `prepare`, `commit` and `end`, never
-    both at once.
+    both at once. Only the deletions of `end` may overlap the next `begin`, and `prepare` waits for them.
     The files of an attempt stay for as long as it is in `in_use`, even once it is pruned or replaced.
     """
 
@@ -58,6 +60,7 @@ class RootWriter:
         self._link: Displaced | None = None
         # Once the attempt is committed: what `end` deletes.
         self._expired: list[Record] | None = None
+        self._deleting = PerProcess(threading.Lock)
 
     @cached_property
     def _root(self) -> Committable:
@@ -150,7 +153,8 @@ class RootWriter:
 
     def prepare(self) -> None:
         assert self._attempt is not None
-        self._attempt.announce()
+        with self._deleting.get():
+            self._attempt.announce()
 
     def _check_metrics(self, label: Label, found: History) -> None:
         for rule in (self._rules or ()) if label.metrics else ():
@@ -215,19 +219,21 @@ class RootWriter:
             records = self.cache.refresh().records
         self._check_alone(records)
 
-    def end(self) -> None:
+    def end(self, make_room: Callable[[], None] = lambda: None) -> None:
         if self._attempt:
             self._attempt.end()
         if self._link:
             self._link.end(self._attempt is not None and self._attempt.is_committed)
         if self._expired is None:
             return
-        leftovers = self.cache.leftovers()
+        expired, leftovers = self._expired, self.cache.leftovers()
         self.cache.compact(self._rejected)
-        with folder.tidying(self._root):
-            pruning.delete(self._root, self._expired, self._in_use)
-        self._sweep(leftovers)
-        self._search()
+        with self._deleting.get():
+            make_room()
+            with folder.tidying(self._root):
+                pruning.delete(self._root, expired, self._in_use)
+            self._sweep(leftovers)
+            self._search()
 
     def _sweep(self, names: Iterable[str]) -> None:
         for name in names:

@@ -89,7 +89,9 @@ class Session:
             except BaseException as error:
                 job.end(error)
                 raise
-            future = self.tracker.start_save(lambda: result(CheckpointReader(*finish())), job.end, path, not blocking)
+            future = self.tracker.start_save(
+                lambda: result(CheckpointReader(*finish())), job.end, path, not blocking, job.has_made_room
+            )
         if blocking or exits.is_in_exit_handler():
             future.result()
         if exits.is_in_exit_handler():

@@ -20,6 +20,8 @@ class _Task(NamedTuple):
     is_save: bool
     # False where the call that started it waits for it, and raises its failure there.
     is_background: bool
+    # Done, if ever, once the save is committed and the next need not wait for it.
+    room: Pending[None] | None = None
 
 
 # The saves that no `Checkpointer` holds. Every read in the process waits for them.
@@ -54,11 +56,16 @@ class Tracker:
 
     @interrupts.held()
     def start_save(
-        self, run: Callable[[], Result], abort: Callable[[BaseException], None], path: str | None, is_background: bool
+        self,
+        run: Callable[[], Result],
+        abort: Callable[[BaseException], None],
+        path: str | None,
+        is_background: bool,
+        room: Pending[None] | None = None,
     ) -> Pending[Result]:
         """Call `run` on a new thread; or `abort` on this one, if an error comes before that has begun."""
         future: Pending[Result] = Pending()
-        task, tasks = _Task(future, path, True, is_background), self._tasks.get()
+        task, tasks = _Task(future, path, True, is_background, room), self._tasks.get()
         # A second Ctrl-C can come when the thread runs already. Whoever takes this ends the task.
         turn = threading.Lock()
 
@@ -102,9 +109,12 @@ class Tracker:
         _wait([task.future for task in self._tasks.get() if path in (None, task.path)], futures.ALL_COMPLETED)
 
     def wait_for_room(self, most: int) -> None:
-        """Wait until fewer than `most` saves are in flight."""
-        while len(running := [t.future for t in self._tasks.get() if t.is_save and not t.future.done()]) >= most:
-            _wait(running, futures.FIRST_COMPLETED)
+        """Wait until fewer than `most` saves are in flight, not counting those that have made room."""
+        while True:
+            ends = [(t.future, t.room or t.future) for t in self._tasks.get() if t.is_save]
+            if len(running := [pair for pair in ends if not any(end.done() for end in pair)]) < most:
+                return
+            _wait(list({end for pair in running for end in pair}), futures.FIRST_COMPLETED)
 
     def dismiss_failures(self) -> None:
         """Wait for all tasks, and raise nothing. A save's failure has been logged."""

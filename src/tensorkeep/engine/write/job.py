@@ -21,6 +21,7 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest, Seal
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
+from tensorkeep.runtime.futures import Pending
 from tensorkeep.state import fence
 from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Committable, Readable, Writable
@@ -44,8 +45,11 @@ class Target(Protocol):
     def commit(self, finished: Manifest) -> Manifest:
         """Returns the manifest as it has been committed."""
 
-    def end(self) -> None:
-        """Tidy up after the save, committed or not. Does not raise for what cannot be tidied."""
+    def end(self, make_room: Callable[[], None] = ...) -> None:
+        """Tidy up after the save, committed or not. Does not raise for what cannot be tidied.
+
+        It may call `make_room` once the next save can begin beside the rest of this call.
+        """
 
 
 class Written(msgspec.Struct, array_like=True, gc=False):
@@ -116,7 +120,9 @@ class Job:
         self._ranks, self.exchange = ranks, ranks.exchange("save")
         self.has_ended = threading.Event()
         self._target: Target | None = target
-        self._has_begun = False
+        # Done if the next save may begin while this one prunes.
+        self.has_made_room: Pending[None] = Pending()
+        self._has_begun = self._is_bucket = False
         self._preparing = threading.Lock()
         self._staged: Staged | None = None
         # The files to delete if the save fails.
@@ -130,8 +136,8 @@ class Job:
 
     def drafted(self, store: Writable) -> Writable:
         """`store`, for the writers of data. In a bucket their first file waits for the draft, and training does not."""
-        is_bucket = isinstance(store, Committable) and not store.has_lock
-        return cast(Writable, _AfterDraft(store, self._prepare)) if is_bucket else store
+        self._is_bucket = isinstance(store, Committable) and not store.has_lock
+        return cast(Writable, _AfterDraft(store, self._prepare)) if self._is_bucket else store
 
     def _prepare(self) -> None:
         with self._preparing:
@@ -190,7 +196,8 @@ class Job:
         if error is None:
             # The checkpoint stands whatever happens now. Ranks wait so that they all see the pruned root.
             if target:
-                target.end()
+                target.end(self._make_room)
+            self._make_room()
             with suppress(RankError):
                 self.exchange.ask(None, lambda _: None)
             self.exchange.leave()
@@ -201,6 +208,12 @@ class Job:
         self.exchange.leave(error)
         if target:
             target.end()
+
+    def _make_room(self) -> None:
+        """Training does not wait for a bucket's deletions. On a disk, the next save may need the space."""
+        if self._is_bucket and not self.has_made_room.done():
+            self.has_ended.set()
+            self.has_made_room.set_result(None)
 
 
 def _check_limits(found: Index, size: int) -> None:

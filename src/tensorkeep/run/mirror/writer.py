@@ -1,7 +1,7 @@
 """A root's writer with a mirror: the run is numbered over both roots, and each commit is handed to the uploader."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tensorkeep.errors import StorageError
@@ -72,7 +72,7 @@ class MirroredWriter:
         self._uploader.offer(self._writer.whole(self._records), saved)
         return finished
 
-    def end(self) -> None:
+    def end(self, make_room: Callable[[], None] = lambda: None) -> None:
         self._writer.end()
 
     def release(self) -> None:

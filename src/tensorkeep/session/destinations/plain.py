@@ -68,7 +68,7 @@ class _OneSave:
         self._has_committed = True
         return committed
 
-    def end(self) -> None:
+    def end(self, make_room: Callable[[], None] = lambda: None) -> None:
         try:
             self._writer.end()
             if self._then and self._has_committed:
