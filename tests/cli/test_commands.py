@@ -12,9 +12,11 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep import cli
+from tensorkeep.engine.read.native import NativeSource
 from tests.engine.test_tensors import DTYPES, forms, sparse
 from tests.format.test_values import PLAIN
 from tests.roots import contents, file_of, fill, steps, weights
+from tests.run.nodes import stalled_writer
 from tests.training import flip, make_state, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta state|invariant)")
@@ -208,3 +210,33 @@ def test_control_characters_in_names_are_shown_and_not_obeyed(run, tmp_path):
     for result in results:
         text = result.out + result.err
         assert "[red]" in text and text.replace("\n", "").isprintable()
+
+
+def test_prune_keeps_the_checkpoint_that_a_newer_name_only_links_to(run, root):
+    (fill(root, [10, 20]) / "checkpoint_999").symlink_to("checkpoint_20")
+    assert run("prune", root, "--keep", 1).code == 0
+    assert steps(root) == [20] and tk.load(root)["w"][0] == 20
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
+def test_prune_says_that_a_folder_without_its_manifest_stays(flags, run, root):
+    (fill(root, [10, 20]) / "checkpoint_10/manifest.json").unlink()
+    before, done = contents(root), run("prune", root, "--keep", 1, *flags)
+    assert "checkpoint_10 has its data but no manifest.json. It stays." in done.err and "0 of 1" in done.out
+    assert contents(root) == before
+
+
+def test_prune_names_what_a_killed_save_has_left_and_then_deletes_it(run, root):
+    with stalled_writer(fill(root, [1]), 2):
+        pass
+    for flags, verb, left in [(["--dry-run"], "Would delete", True), ([], "Deleted", False)]:
+        said = run("prune", root, "--keep", 1, *flags).out
+        assert f"{verb} what a killed save or deletion has left in {root / 'checkpoint_2'}" in said
+        assert (root / "checkpoint_2").exists() == left
+
+
+def test_verify_says_so_when_its_checkpoint_is_pruned_meanwhile(run, root, monkeypatch):
+    verify = NativeSource.verify
+    monkeypatch.setattr(NativeSource, "verify", lambda *both: (fill(root, [2], keep=1), verify(*both))[1])
+    done = run("verify", fill(root, [1]) / "checkpoint_1")
+    assert (done.code, done.out) == (1, "") and "checkpoint_1 is not verified, since it was pruned" in done.err

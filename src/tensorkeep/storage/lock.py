@@ -86,6 +86,7 @@ def _lock_file(hold: _Hold) -> bool:
             os.close(descriptor)
     assert hold.on_file is not None
     with suppress(OSError):
+        os.ftruncate(hold.on_file, 0)
         os.write(hold.on_file, f"process {forks.Owner().pid} on {socket.gethostname()}\n".encode())
     with suppress(OSError), open(path, "r+b") as again:
         return _is_taken(again.fileno())
