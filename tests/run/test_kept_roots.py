@@ -17,10 +17,19 @@ def test_a_checkpoint_that_is_patched_and_saved_back_is_still_the_newest(root):
     patched["w"].data.fill_(30)
     tk.save(patched, folder)
 
-    assert resumed(root) == 30 and tk.open(folder).metrics == {"loss": 0.5}
-    assert steps(fill(root, [40], keep=2)) == [30, 40]
+    with pytest.warns(tk.CheckpointWarning, match="stores no generators"):
+        assert tk.Checkpointer(root, weights()).restore().inexact == ["rng"]
+        assert resumed(root) == 30 and tk.open(folder).metrics == {"loss": 0.5}
+        assert steps(fill(root, [40], keep=2)) == [30, 40]
 
 
+@pytest.mark.parametrize(("step", "order"), [(0, [0, 10, 20]), (10, [10, 20]), (21, [10, 20, 21])])
+def test_a_save_by_its_own_path_never_takes_the_run_back(root, step, order):
+    tk.save(weights(step), fill(root, [10, 20]) / f"checkpoint_{step}", step=step)
+    assert steps(root) == order
+
+
+@pytest.mark.filterwarnings("ignore:.*stores no generators")
 def test_a_save_by_its_own_path_beside_a_live_run_is_whole_and_does_not_stop_the_run(root):
     with tk.Checkpointer(root, weights(2), keep=3) as ckpt:
         ckpt.save(1).result()
@@ -58,6 +67,7 @@ def test_one_that_no_rule_would_keep_stays_while_its_files_are_arriving(root, tm
     assert contents(arriving) == before and entries(root) == ["checkpoint_4", "checkpoint_500"]
 
 
+@pytest.mark.filterwarnings("ignore:.*stores no generators")
 @pytest.mark.parametrize("way", ["a run", "its path", "a copy"])
 def test_a_save_where_a_link_to_another_run_is_replaces_only_the_link(root, tmp_path, way):
     before = contents(other := fill(tmp_path / "other", [{"step": 1000, "weight": -1}]))

@@ -24,8 +24,9 @@ def test_whichever_request_of_a_job_is_slow_its_successors_checkpoint_or_a_newer
                 proxy.unstall.wait(0.01)
             if not rule.hits:
                 break
-            with tk.Checkpointer(root, weights(2), keep=1) as successor:
-                successor.restore(rng=False, skip="w")
+            with tk.Checkpointer(root, state := weights(), keep=1) as successor:
+                successor.restore()
+                state["w"].data.fill_(2)
                 errors = [successor.save(2).exception()]
                 proxy.unstall.set()
                 errors.append(future.exception())
@@ -45,7 +46,6 @@ def test_the_requests_of_a_save_do_not_grow_though_pruned_folders_keep_the_users
             ckpt.save(step).result()
             counts.append(len(proxy.requests) - before)
             obstore.put(minio.client(), f"{key_of(s3_root)}/checkpoint_{step}/eval.json", b"{}")
-    print(counts)
     assert len(set(counts[5:])) == 1 and counts[-1] <= 45
 
 

@@ -101,4 +101,4 @@ def test_pruning_from_another_mount_leaves_a_save_in_flight_whole(s3fs_mounts, k
         subprocess.run([sys.executable, "-m", "tensorkeep", "prune", there, "--keep", str(keep)], check=True)
         pipe.send("go on")
         assert receive(pipe) is None
-    assert resumed(here) == resumed(there) == 2 and os.listdir(there) == ["checkpoint_2"]
+    assert resumed(here) == resumed(there) == 2 and os.listdir(here) == ["checkpoint_2"]

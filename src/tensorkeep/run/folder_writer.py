@@ -62,11 +62,11 @@ class FolderWriter:
         return self._attempt.commit(lambda: self._in_its_run(tagged, replaced))
 
     def _in_its_run(self, finished: Manifest, replaced: Manifest | None) -> Manifest:
-        """In a run's root, one that is saved back keeps its place in the order, and a new one is the newest."""
+        """In a run's root, one that is saved back keeps its place in the order."""
         root, name = os.path.split(self._store.location)
         if (step := history.step_of(name)) is None:
             return finished
-        if not (sequence := (replaced and replaced.sequence) or self._next_sequence(root, name)):
+        if not (sequence := (replaced and replaced.sequence) or self._next_sequence(root, name, step)):
             return finished
         return msgspec.structs.replace(
             finished,
@@ -76,8 +76,8 @@ class FolderWriter:
             metrics=finished.metrics or (replaced.metrics if replaced else {}),
         )
 
-    def _next_sequence(self, location: str, own: str) -> int:
-        """0 where the folders beside this one are no run's. A few of them tell, however many there are."""
+    def _next_sequence(self, location: str, own: str, step: int) -> int:
+        """0 where the folders beside this one are no run's, and where the run is past `step` and must not go back."""
         root = self._place.resolve(location)
         try:
             names = [name for name in root.list().folders if name != own and history.step_of(name) is not None]
@@ -85,11 +85,12 @@ class FolderWriter:
             log.logger.warning("%s is not numbered as part of a run: %s", self._store.location, error)
             return 0
         names.sort(key=lambda name: history.step_of(name) or 0)
+        # A few tell whether this is a run, however many there are.
         sample = history.read(root, names[:1] + names[-2:])
         if sample.records and not sample.sequence:
             return 0
-        last = history.read(root, names, sample.records).sequence
-        return last and last + 1
+        found = history.read(root, names, sample.records)
+        return found.sequence + 1 if found.sequence and (found.records[-1].manifest.step or 0) <= step else 0
 
     def end(self) -> None:
         has_committed = self._attempt is not None and self._attempt.is_committed

@@ -55,9 +55,9 @@ def judge(
         unfit = {record.key for record in records if record.key in rejected or record.key in verdict.incomplete}
         # Being incomplete keeps others, but gets nothing deleted: a cache may have made it seem so.
         doomed = {record.key for record in keep.expired(records, rules, rejected)}
-        expired = [record for record in keep.expired(records, rules, unfit) if record.key in doomed]
-        if not expired:
+        if not doomed:
             return verdict
+        expired = [record for record in keep.expired(records, rules, unfit) if record.key in doomed]
         ranked = {record.key for record in keep.ranked(records, rules, unfit)}
         staying = [record for record in records if record.key in ranked]
         checked = staying[-most:] if most else staying

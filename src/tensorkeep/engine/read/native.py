@@ -29,6 +29,7 @@ class NativeSource:
     def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
         self._store, self._manifest = store, described
+        self.is_standalone = described.standalone
         self._indexes: dict[int, Index] = {}
         self._shards: dict[int, dict[str, list[Shard]]] = {}
         self._names: dict[int, list[str]] = {}

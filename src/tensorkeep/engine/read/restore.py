@@ -10,6 +10,7 @@ import torch
 from tensorkeep import devices
 from tensorkeep.devices import generators, memory
 from tensorkeep.devices.device import Device
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.format import paths
@@ -151,7 +152,10 @@ class Restore:
         rank = self._exchange.rank
         states = source.generators(rank if rank < source.ranks else 0)
         if states is None:
-            if self._options.strict:
+            if isinstance(source, NativeSource) and source.is_standalone:
+                # A checkpoint that was patched by hand must not keep its run from resuming.
+                report.inexact[GENERATORS] = "tk.save has written this checkpoint, and stores no generators"
+            elif self._options.strict:
                 report.problems[GENERATORS] = "the generators are not stored; pass rng=False to do without them"
             else:
                 report.missing.append(GENERATORS)
