@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.foreign import regions, safetensors_file, torch_file
 from tensorkeep.foreign.regions import Cursor, FileRegion
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.store import Listing, Readable
 
 _OTHER_KINDS = {

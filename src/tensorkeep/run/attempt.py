@@ -1,7 +1,6 @@
 """One try at putting a checkpoint into a folder: its draft, the checks around its commit, and the tidying."""
 
 from collections.abc import Callable, Container
-from functools import cached_property
 
 import msgspec
 
@@ -10,6 +9,7 @@ from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Label, Manifest, Process
 from tensorkeep.run import drafts, folder, processes, stored
 from tensorkeep.run.drafts import Contents, Draft
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.store import Committable
 
 

@@ -7,7 +7,6 @@ one knows, whether or not a lock works.
 import time
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -16,6 +15,7 @@ from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, AttemptName, Manifest, Process
 from tensorkeep.run import history, processes
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.storage.store import Committable
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import xxhash
 
@@ -11,6 +10,7 @@ from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import index, manifest
 from tensorkeep.format.index import Index, Piece
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage import verified
 from tensorkeep.storage.store import Readable, Reader, Stat, Writable, Writer

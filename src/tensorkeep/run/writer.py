@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 
 import msgspec
 
@@ -19,6 +18,7 @@ from tensorkeep.run.keep import Best, Policy
 from tensorkeep.run.links import Displaced
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.storage.store import Committable, Readable, committable
 

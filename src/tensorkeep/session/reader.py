@@ -1,6 +1,5 @@
 """One chosen checkpoint, ours or another tool's, and the way to its values."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
@@ -11,6 +10,7 @@ from tensorkeep.format.manifest import Manifest
 from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
 from tensorkeep.run.history import Record
 from tensorkeep.run.keep import Best
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Readable
 

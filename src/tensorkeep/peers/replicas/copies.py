@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from tensorkeep.engine.read.native import NativeSource
@@ -12,6 +12,7 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored
 from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
 from tensorkeep.runtime import log
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage import verified
 from tensorkeep.storage.store import Listing, Readable, Reader
