@@ -38,7 +38,7 @@ def run_example(stop_at=None):
     return names["step"], frozen({"model": names["model"], "optim": names["optim"]})
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "error::tensorkeep.CheckpointWarning")
 def test_the_first_example_trains_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     calm = run_example()

@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import runpy
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -275,6 +276,9 @@ def the_example_goes_on_at_another_stage(folder):
     argv = [str(example), str(folder.parent / "example"), "--stage", str(ranks), "--steps", str(10 * ranks)]
     with mock.patch("sys.argv", argv), contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(example))
+        # A plain resume has nothing to warn of.
+        with warnings.catch_warnings(action="error", category=tk.CheckpointWarning):
+            assert runpy.run_path(str(example))["path"]
     return printed.getvalue()
 
 

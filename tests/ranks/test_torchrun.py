@@ -36,5 +36,9 @@ def test_the_fsdp2_example_trains_and_goes_on_with_another_number_of_ranks(tmp_p
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt2")
     example = ["examples/fsdp2.py", "--model", tmp_path / "gpt2", "--root", tmp_path / "run", "--every", 2]
     torchrun(2, *example, "--steps", 3)
-    assert [line[:7] for line in torchrun(1, *example, "--steps", 5).stdout.splitlines()] == ["step 4:", "step 5:"]
+    fewer = torchrun(1, *example, "--steps", 5)
+    assert [line[:7] for line in fewer.stdout.splitlines()] == ["step 4:", "step 5:"]
+    assert "CheckpointWarning" in fewer.stderr
     assert tk.open(tmp_path / "run")["optim/state/model.transformer.wte.weight/step"] == 5
+    plain = torchrun(1, *example, "--steps", 6)
+    assert plain.stdout.startswith("step 6:") and "CheckpointWarning" not in plain.stderr

@@ -137,6 +137,7 @@ def test_a_kill_with_a_total_limit_of_one_always_leaves_a_checkpoint(root):
     assert len(numbers(root)) == 1
 
 
+@pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
 def test_the_example_ends_on_the_same_weights_with_and_without_a_stop(tmp_path, capsys):
     main = runpy.run_path(str(Path(__file__).parents[3] / "examples/accelerate_training.py"))["main"]
     main(tmp_path / "whole")

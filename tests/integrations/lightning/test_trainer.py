@@ -127,6 +127,7 @@ def test_the_plug_in_saves_to_an_object_store(s3_root):  # noqa: F811
         tk.open(f"{s3_root}/1.ckpt")
 
 
+@pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
 def test_the_example_resumes_and_keeps_the_best_two_and_the_last(root):
     main = runpy.run_path(str(Path(__file__).parents[3] / "examples/lightning_training.py"))["main"]
     main(root, epochs=2)
