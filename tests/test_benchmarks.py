@@ -22,3 +22,12 @@ def test_local_suite_measures_every_target_draws_its_chart_and_cleans_up(tmp_pat
     assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 13
     assert chart.read_bytes().startswith(b"\x89PNG")
     assert list(tmp_path.iterdir()) == [chart]
+
+
+def test_growth_suite_measures_a_save_and_a_restore_of_each_case(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "growth", "--tiny", "--rounds", "1", "--dir", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 12
+    assert not list(tmp_path.iterdir())
