@@ -248,10 +248,6 @@ def a_parameter_without_stored_moments_gets_zeros_and_is_named(folder):
 
 def what_cannot_be_right_is_refused_or_warned_of(folder):
     cut, flat = ds.make(3), ds.make(2, gradient_accumulation_steps=2)
-    with pytest.raises(tk.UnsupportedError, match="Put its DeepSpeed engine in the state"):
-        tk.save({"model": cut.module}, folder / "refused")
-    with pytest.raises(tk.UnsupportedError, match=r"needs the entry 'model\.engine'"):
-        tk.save({"model": cut, "model.engine": 1}, folder / "refused")
     with mock.patch.object(cut, "has_moe_layers", True), pytest.raises(tk.UnsupportedError, match="mixture-of-experts"):
         tk.save({"model": cut}, folder / "refused")
     assert not (folder / "refused").exists()
@@ -275,6 +271,43 @@ def what_cannot_be_right_is_refused_or_warned_of(folder):
     assert_same(ds.truth(other), before)
 
 
+def the_advice_on_engines_resumes_bit_for_bit(folder):
+    first, second = (ds.make(3, seed=seed, gradient_accumulation_steps=2) for seed in (0, 1))
+    ds.train(first, 1)
+    with pytest.raises(tk.UnsupportedError, match="Put its DeepSpeed engine in the state"):
+        tk.save({"model": first.module}, folder / "advised")
+    with pytest.raises(tk.UnsupportedError, match="Give yours another name"):
+        tk.save({"model": first, "model.engine": 1}, folder / "advised")
+    first.backward(first(ds.batch(0)))
+    first.step()
+    with pytest.warns(tk.CheckpointWarning, match="Save when engine.global_steps has just gone up"):
+        tk.save({"model": first, "mine": 1}, folder / "advised")
+    first.backward(first(ds.batch(1)))
+    first.step()
+    assert first.global_steps == 2
+    with warnings.catch_warnings(action="error", category=tk.CheckpointWarning):
+        tk.save({"model": first, "mine": 1}, folder / "advised")
+        tk.restore(state := {"model": second, "mine": 0}, folder / "advised")
+    assert_same((ds.train(second, 2), ds.truth(second), state["mine"]), (ds.train(first, 2), ds.truth(first), 1))
+
+
+def a_stray_parameter_is_stored_as_an_attribute_of_the_module(folder):
+    def build(seed):
+        model, optim, sched = ds.plain(seed).values()
+        torch.nn.init.constant_(model.gain, 1.5 + seed)
+        return ds.initialize(model, ds.config(2), optim, sched)
+
+    first, second = build(0), build(1)
+    ds.train(first, 2)
+    stray = first.module.gain
+    del first.module.gain
+    with pytest.raises(tk.UnsupportedError, match="Make it an attribute of the module"):
+        tk.save({"model": first}, folder / "stray")
+    first.module.gain = stray
+    tk.restore({"model": second}, tk.save({"model": first}, folder / "stray"))
+    assert_same(ds.truth(second), ds.truth(first))
+
+
 CASES = [
     every_stage_and_precision_resumes_bit_for_bit,
     what_any_stage_and_any_ranks_left_restores_at_every_stage,
@@ -290,4 +323,6 @@ CASES = [
     a_skipped_parameter_keeps_its_weight_and_moments,
     a_parameter_without_stored_moments_gets_zeros_and_is_named,
     what_cannot_be_right_is_refused_or_warned_of,
+    the_advice_on_engines_resumes_bit_for_bit,
+    a_stray_parameter_is_stored_as_an_attribute_of_the_module,
 ]

@@ -141,9 +141,10 @@ def damage_on_one_rank_makes_all_fall_back(folder):
 
 def a_root_that_is_not_shared_is_found_at_the_first_save(folder):
     (node := folder / f"node-{is_rank(2)}").mkdir(exist_ok=True)
-    with chdir(node), pytest.raises(tk.StorageError, match=r"not shared.*rank 2"):
+    with chdir(node), pytest.raises(tk.StorageError, match=r"not shared.*rank 2.*that all nodes mount"):
         tk.save({"x": torch.ones(2)}, "relative")
     assert tk.checkpoints(node / "relative") == []
+    assert tk.save({"x": torch.ones(2)}, folder / "shared")["x"].tolist() == [1, 1]
 
 
 def a_rank_is_killed_in_the_middle_of_a_save(folder):

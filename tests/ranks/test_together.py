@@ -164,8 +164,10 @@ def subgroups_and_single_ranks_save_on_their_own(folder):
     shards = layouts.build(layouts.fsdp2, 0)
     if rank == 1:
         assert tk.save(state, folder / "alone", group="self")["rank"] == 1
-        with pytest.raises(tk.UnsupportedError, match="sharded over ranks that take no part"):
+        with pytest.raises(tk.UnsupportedError, match=r"sharded over ranks that take no part.* Call it on all of them"):
             tk.save(shards, folder / "part", group="self")
+    tk.restore(other := layouts.build(layouts.fsdp2, 1), tk.save(shards, folder / "part"))
+    assert_same(layouts.whole(other), layouts.whole(shards))
 
 
 def saves_with_random_delays_are_each_committed_once(folder):
