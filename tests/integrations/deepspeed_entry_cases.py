@@ -1,5 +1,6 @@
 """An engine as an entry of a state. Every rank runs each case."""
 
+import json
 import threading
 import warnings
 from unittest import mock
@@ -308,6 +309,15 @@ def a_stray_parameter_is_stored_as_an_attribute_of_the_module(folder):
     assert_same(ds.truth(second), ds.truth(first))
 
 
+def plain_modules_are_treated_as_in_a_process_without_deepspeed(folder):
+    with pytest.raises(tk.UnsupportedError, match="Run the lazy module once"):
+        tk.save({"model": torch.nn.LazyLinear(2)}, folder / "lazy")
+    model = torch.nn.Linear(4, 4)
+    model.register_buffer("weight_mask", torch.full((4, 4), -torch.inf).triu(1))
+    tk.save({"model": model}, folder / "masked")
+    assert not json.loads((folder / "masked/manifest.json").read_text())["nan"]
+
+
 CASES = [
     every_stage_and_precision_resumes_bit_for_bit,
     what_any_stage_and_any_ranks_left_restores_at_every_stage,
@@ -323,6 +333,7 @@ CASES = [
     a_skipped_parameter_keeps_its_weight_and_moments,
     a_parameter_without_stored_moments_gets_zeros_and_is_named,
     what_cannot_be_right_is_refused_or_warned_of,
+    plain_modules_are_treated_as_in_a_process_without_deepspeed,
     the_advice_on_engines_resumes_bit_for_bit,
     a_stray_parameter_is_stored_as_an_attribute_of_the_module,
 ]

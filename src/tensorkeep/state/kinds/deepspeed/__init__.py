@@ -77,7 +77,7 @@ class DeepSpeedKind(ModuleKind):
                     "This save comes in the middle of gradient accumulation. Pending gradients are not saved, so a "
                     "resume from it will differ. Save when engine.global_steps has just gone up."
                 )
-        return view.values
+        return super().capture(value, keys, capture)
 
     def restore_last(self, entry: Any, keys: Keys, matching: Matching) -> list[Finish]:
         if is_engine(entry):
