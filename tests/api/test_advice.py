@@ -74,7 +74,7 @@ def nested():
 
 # The advice, a value that is refused, and what the advice makes of it.
 VALUES = {
-    "Convert it to plain values": (lambda: Counted(3), vars),
+    "convert it to plain values": (lambda: Counted(3), vars),
     "give it state_dict() and load_state_dict()": (lambda: Counted(3), lambda value: Stateful(value.n)),
     "Use their names": (lambda: {Shape.LINE: 1}, lambda value: {key.name: n for key, n in value.items()}),
     "Use a built-in type as the factory": (lambda: defaultdict(lambda: 0, a=1), lambda value: defaultdict(int, value)),
@@ -94,7 +94,7 @@ def test_a_refused_value_is_stored_in_the_advised_form(root, advice):
 
 
 def test_large_data_fits_in_an_array(root, monkeypatch):
-    monkeypatch.setattr("tensorkeep.state.capture.METADATA_LIMIT", 1 << 14)
+    monkeypatch.setattr("tensorkeep.state.capture._LIMIT", 1 << 13)
     with told("Put large data in tensors or NumPy arrays"):
         tk.save({"x": (data := [0.5] * 5000)}, root)
     tk.save({"x": np.array(data)}, root)

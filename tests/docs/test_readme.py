@@ -71,9 +71,8 @@ def test_the_docs_have_every_public_name_argument_and_flag():
 
 
 def test_the_architecture_names_only_files_that_exist():
-    sources = [
-        path.as_posix() + "/" * path.is_dir() for top in ("src", "tests") for path in (REPOSITORY / top).rglob("*")
-    ]
+    paths = [path for top in (REPOSITORY / "src", REPOSITORY / "tests") for path in (top, *top.rglob("*"))]
+    sources = [path.as_posix() + "/" * path.is_dir() for path in paths]
     named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
     assert len(named) > 30
     assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
