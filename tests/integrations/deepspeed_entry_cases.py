@@ -1,7 +1,6 @@
 """An engine as an entry of a state. Every rank runs each case."""
 
 import json
-import threading
 import warnings
 from unittest import mock
 
@@ -10,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import tensorkeep as tk
-from tensorkeep.engine.write.transfer import Transfer
+from tensorkeep.state import fence
 from tests.integrations import deepspeed_engines as ds
+from tests.roots import held_up
 from tests.training import assert_same
 
 SETUPS = [(stage, precision) for stage in range(4) for precision in ("fp32", "bf16")]
@@ -155,25 +155,15 @@ def a_trained_engine_is_rewound_to_before_its_first_step(folder):
 
 
 def a_step_right_after_a_background_save_does_not_leak_into_it(folder):
-    finish = Transfer.finish
     for stage, overlap in [(0, "all"), (2, "optimizer"), (2, "all"), (3, "all")]:
-        engine, stepping = ds.make(stage, "bf16"), threading.Event()
+        engine = ds.make(stage, "bf16")
         ds.train(engine, 2)
         wanted, root = ds.truth(engine), folder / f"background-{stage}-{overlap}"
-        # This hook runs before tensorkeep's, so the late copy begins only when the step does.
-        engine.basic_optimizer.register_step_pre_hook(lambda *_, event=stepping: event.set())
-
-        def held(transfer, event=stepping):
-            assert event.wait(120)
-            assert any(part.deferred for part in transfer._layout.parts)
-            return finish(transfer)
-
-        with (
-            mock.patch.object(Transfer, "finish", held),
-            tk.Checkpointer(root, {"model": engine}, overlap=overlap) as c,
-        ):
-            c.save(2)
+        with tk.Checkpointer(root, {"model": engine}, overlap=overlap) as ckpt, held_up() as waited:
+            ckpt.save(2)
+            assert not waited.is_set() and any(part.deferred for copy in fence._held for part in copy._layout.parts)
             ds.train(engine, 1)
+            assert waited.is_set()
         stored = tk.load(root)
         assert_same(dict(stored["model"]), wanted["model"])
         assert_same(stored["model.optimizer"]["state"], wanted["moments"])
