@@ -91,3 +91,23 @@ def test_a_list_of_objects_that_has_grown_is_refused(root, make, values):
     tk.save({"x": Holder([make(n) for n in values])}, root)
     with pytest.raises(tk.MismatchError, match=r"x/value +stored a list of 2, wanted a list of 1"):
         tk.restore({"x": Holder([make(0)])}, root)
+
+
+@pytest.mark.parametrize("make", [torch.nn.Parameter, torch.Tensor.requires_grad_])
+def test_what_takes_gradients_in_a_state_dict_goes_on_taking_them(root, make):
+    tk.save({"x": Holder(make(torch.ones(2)))}, root)
+    tk.restore({"x": (holder := Holder(before := make(torch.zeros(2))))}, root)
+    holder.value.square().sum().backward()
+    assert (type(holder.value), holder.value.grad.tolist()) == (type(before), [2.0, 2.0])
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|Sparse)")
+@pytest.mark.parametrize("make", [torch.Tensor.to_sparse, lambda t: torch.quantize_per_tensor(t, 1.0, 0, torch.qint8)])
+def test_one_sparse_or_quantized_tensor_does_not_take_two_values(tmp_path, make):
+    tk.save({"a": make(torch.eye(2)), "b": make(2 * torch.eye(2))}, tmp_path / "two")
+    tk.save({"a": make(torch.eye(2)), "b": make(torch.eye(2))}, tmp_path / "equal")
+    state = dict.fromkeys("ab", make(torch.ones(2, 2)))
+    with pytest.raises(tk.MismatchError, match=r"b +is tied to a"):
+        tk.restore(state, tmp_path / "two")
+    tk.restore(state, tmp_path / "equal")
+    assert torch.equal(state["b"].dequantize() if state["b"].is_quantized else state["b"].to_dense(), torch.eye(2))

@@ -87,7 +87,16 @@ class TensorKind(Kind):
                 return self.restore(torch.empty_like(template), stored, keys, matching)
         if isinstance(stored, Stored):
             matching.note_origin(stored, keys)
-        return matching.fresh(stored, device)
+        value = matching.fresh(stored, device)
+        return (lambda: _as_trainable(value(), template)) if isinstance(stored, Stored) else value
+
+
+def _as_trainable(tensor: torch.Tensor, template: torch.Tensor) -> torch.Tensor:
+    """A `load_state_dict` may keep the tensor that it is given in the place of a parameter."""
+    requires_grad = template.requires_grad and template.is_leaf and (tensor.is_floating_point() or tensor.is_complex())
+    if type(template) is nn.Parameter:
+        return nn.Parameter(tensor, requires_grad)
+    return tensor.detach().requires_grad_() if requires_grad else tensor
 
 
 def is_uninitialized(stored: Any) -> bool:
@@ -120,6 +129,7 @@ def _restore_composite(live: torch.Tensor, stored: Any, keys: Keys, matching: Ma
     if not isinstance(stored, Composite) or stored.kind != kind or stored.about["shape"] != live.shape:
         matching.refuse(keys, stored, f"{kind} {list(live.shape)}")
         return
+    matching.visits.claim_object(live, stored, keys, matching)
     value = matching.fresh(stored, live.device)
     # The number of elements in a sparse tensor may change, which `copy_` does not allow for.
     matching.early.append(lambda: sharding.swap(live, value() if live.is_quantized else value().to(live.dtype)))
