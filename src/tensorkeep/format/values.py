@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
+from torch.nn import Parameter
 
 from tensorkeep.compat import modules
 from tensorkeep.errors import CheckpointError, CorruptError, UnsupportedError
@@ -76,6 +77,9 @@ class Encoder:
         self._packed: dict[tuple[int, int], tuple[list[Any], int, Any]] = {}
         self._refusals: list[str] = []
         self._has_unknown = False
+        # By path: the class of a value that is stored as plain data, and that of such keys or members of a set.
+        self.classes: dict[str, str] = {}
+        self.key_classes: dict[str, str] = {}
 
     def encode(self, value: Any) -> bytes:
         packed = self._pack(value, (), 0, False)
@@ -126,6 +130,10 @@ class Encoder:
                     self._check_size(self._size)
                     return scalar
                 instead = self._plain(value, keys)
+                if type(instead) not in (Typed, Composite):
+                    self._note_class(kind, keys, is_key)
+            elif kind is Parameter and value.requires_grad:
+                self._note_class(kind, keys, is_key)
         except UnsupportedError as error:
             self._check_size(self._size)
             self._refusals.append(str(error))
@@ -139,6 +147,10 @@ class Encoder:
         if self._asked == asked:
             constant.encoded = msgspec.Raw(msgspec.msgpack.encode(packed))
         return packed
+
+    def _note_class(self, kind: type, keys: Keys, is_key: bool) -> None:
+        place = paths.join(key.value if isinstance(key, enum.Enum) else key for key in keys)
+        (self.key_classes if is_key else self.classes).setdefault(place, kind.__name__)
 
     def _plain(self, value: Any, keys: Keys) -> Any:
         if isinstance(value, enum.Enum):

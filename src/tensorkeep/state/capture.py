@@ -13,7 +13,7 @@ from tensorkeep.format import values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
 from tensorkeep.runtime import log
-from tensorkeep.state import fence, stale
+from tensorkeep.state import classes, fence, stale
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.leaf_cache import LeafCache
 from tensorkeep.state.leaves import Leaf, Leaves
@@ -35,7 +35,7 @@ class Snapshot:
     fenced: list[Optimizer]
     # The lowest format version that can hold it.
     version: int = 1
-    # What the script has given its optimizers and schedulers.
+    # What the script has given its optimizers and schedulers, and the classes of what is stored as plain data.
     given: bytes | None = None
 
 
@@ -50,7 +50,8 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCa
     tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
     states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
     version = max(encoder.version, walk.version, walk.leaves.version)
-    given = values.encode(walk.given, lambda value, _: value) if walk.given else None
+    notes = walk.given | classes.notes(encoder)
+    given = values.encode(notes, lambda value, _: value) if notes else None
     return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)
 
 

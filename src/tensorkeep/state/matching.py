@@ -21,6 +21,7 @@ from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import containers, leaves, sharded, wrappers
 from tensorkeep.state.advice import Inventory
 from tensorkeep.state.allocate import CPU, Allocator
+from tensorkeep.state.classes import Classes
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.rehearsal import Rehearsal
@@ -125,6 +126,10 @@ class Matching:
     def parameters(self) -> dict[Hashable, Stored]:
         """The stored tensors by the names that an optimizer would know them by."""
         return {paths.dotted(keys): leaf for keys, leaf in tree.leaves(self.stored) if type(leaf) is Stored}
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes(self.given, self.selection)
 
     def inventory(self) -> Inventory:
         live: dict[str, boxes.Shape | None] = {}

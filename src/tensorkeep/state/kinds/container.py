@@ -137,6 +137,8 @@ def restore_by_key(
 
 def _rebuild_dict(template: dict[Any, Any], stored: dict[Any, Any], keys: Keys, matching: Matching) -> Finish:
     typed, selection = containers.typed_keys(template), matching.selection
+    if not typed:
+        matching.report.inexact |= matching.classes.lost_keys(keys)
     finishes = {}
     for name, item in stored.items():
         key = typed.get(name, name)

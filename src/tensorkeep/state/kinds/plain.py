@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.format import paths, tree, typed
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.typed import Typed
-from tensorkeep.state import containers
+from tensorkeep.state import classes, containers
 from tensorkeep.state.kinds.kind import Finish, Kind
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class PlainKind(Kind):
         if isinstance(template, set | frozenset) and isinstance(stored, set | frozenset):
             members = containers.typed_keys(template)
             stored = type(stored)(members.get(item, item) for item in stored)
+            if members:
+                return matching.fresh(stored)
         return fresh(stored, keys, matching)
 
 
@@ -64,6 +66,7 @@ class EnumKind(PlainKind):
 
 def fresh(stored: Any, keys: Keys, matching: Matching) -> Finish:
     """A stored value for which the live state has no pattern. What cannot get its class back is inexact."""
+    matching.report.inexact |= matching.classes.lost_within(keys)
     if type(stored) not in containers.SCALARS:
         _note_plain(stored, keys, matching)
     return matching.fresh(stored)
@@ -71,10 +74,7 @@ def fresh(stored: Any, keys: Keys, matching: Matching) -> Finish:
 
 def _note_plain(node: Any, keys: Keys, matching: Matching) -> None:
     if type(node) is Typed and not typed.can_revive(node):
-        matching.report.inexact[paths.join(keys)] = (
-            f"stored from a {node.name}, and restored as plain data; put an instance in that place of the state, or "
-            "call tk.register_type for the class before you save and restore"
-        )
+        matching.report.inexact[paths.join(keys)] = classes.reason(node.name, can_register=True)
         return
     for key, item in tree.children(node) or ():
         if isinstance(item, (dict, *tree.SEQUENCES)):
