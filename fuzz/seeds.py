@@ -15,7 +15,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.format.codecs import CODECS
 
-_SAMPLES = Path(__file__).parents[1] / "tests" / "released" / "version-1"
+_SAMPLES = Path(__file__).parents[1] / "tests" / "released"
 
 
 def ramp(*shape: int) -> torch.Tensor:
@@ -48,7 +48,7 @@ def _states() -> list[tuple[dict[str, Any], dict[str, Any]]]:
 
 def checkpoints(root: Path) -> list[Path]:
     """Makes them, as the checkpoints of `root`."""
-    samples = sorted(manifest.parent for manifest in _SAMPLES.rglob("manifest.json"))
+    samples = sorted(manifest.parent for manifest in _SAMPLES.glob("version-*/**/manifest.json"))
     folders = [shutil.copytree(sample, root / f"checkpoint_{number}") for number, sample in enumerate(samples)]
     # Torch warns that sparse tensors are new and that quantized ones are old.
     with warnings.catch_warnings(action="ignore"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +18,7 @@ import xxhash
 from msgspec import msgpack
 
 import tensorkeep as tk
-from fuzz import forgery
+from fuzz import forgery, live
 from fuzz.seeds import ramp
 from tensorkeep import wire
 from tensorkeep.engine.read.native import NativeSource
@@ -35,6 +36,10 @@ _STORED = (tk.CorruptError, tk.UnsupportedError)
 
 class Malformed(Exception):
     """The input does not have the form in which its target takes it apart."""
+
+
+class _Refused(Exception):
+    """A server or a live object has answered with an error of its own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +124,38 @@ def checkpoints(saved: list[Path], scratch: Path) -> Iterator[Target]:
 
 
 @contextmanager
+def restores(saved: list[Path], scratch: Path) -> Iterator[Target]:
+    """Forged checkpoints into live objects, which are then used. Wrong values may raise there, but not crash."""
+
+    def run(data: bytes) -> None:
+        name, is_strict, has_run, ranks = _parts(data, tuple[str, bool, bool, forgery.Ranks])
+        if name not in live.STATES:
+            raise Malformed
+        forgery.write(ranks, folder)
+        state = live.STATES[name]()
+        if has_run:
+            live.use(state)
+        try:
+            tk.restore(state, folder, strict=is_strict)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            # Only an object knows what its state looks like, and a restore hands on what it raises.
+            if any(frame.name == "load_state_dict" for frame in traceback.extract_tb(error.__traceback__)):
+                raise _Refused from error
+            raise
+        with suppress(Exception):
+            live.use(state)
+
+    (folder := scratch / "forged").mkdir()
+    seeds = []
+    with warnings.catch_warnings(action="ignore"):
+        for name, make in live.STATES.items():
+            live.use(state := make())
+            tk.save(state, scratch / name)
+            seeds += [msgpack.encode((name, flag, flag, forgery.read(scratch / name))) for flag in (True, False)]
+    yield Target(seeds, run, (*_STORED, tk.MismatchError, _Refused))
+
+
+@contextmanager
 def values(saved: list[Path], scratch: Path) -> Iterator[Target]:
     def run(data: bytes) -> None:
         value = wire.MSGPackSerializer.loads(data)
@@ -169,10 +206,6 @@ def chunks(saved: list[Path], scratch: Path) -> Iterator[Target]:
     yield Target(seeds, run, (tk.CorruptError,))
 
 
-class _Refused(Exception):
-    """The server has answered with an error that it meant."""
-
-
 @contextmanager
 def requests(saved: list[Path], scratch: Path) -> Iterator[Target]:
     """Calls to a server on the loopback address. Its replies are tensor messages and values."""
@@ -213,4 +246,6 @@ def _calls_for(folder: Path) -> Iterator[tuple[str, tuple[Any, ...]]]:
         yield "tensors", (folder.name, described.attempt, codec, [wish])
 
 
-TARGETS = {target.__name__: target for target in (manifests, indexes, checkpoints, values, tensors, chunks, requests)}
+TARGETS = {
+    target.__name__: target for target in (manifests, indexes, checkpoints, restores, values, tensors, chunks, requests)
+}

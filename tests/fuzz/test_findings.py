@@ -162,3 +162,26 @@ def test_an_array_whose_field_is_an_array_of_arrays_is_no_damage(tmp_path):
     tk.save({"array": array}, tmp_path)
     loaded = tk.load(tmp_path)["array"]
     assert (loaded.dtype, loaded.tobytes()) == (array.dtype, array.tobytes())
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"state": {}, "param_groups": 0.5},
+        {"state": [], "param_groups": []},
+        {"state": {}, "param_groups": [{"params": 1}]},
+        {"state": {}, "param_groups": [{"params": [[]]}]},
+        {"state": {0: 1}, "param_groups": [{"params": [0]}]},
+    ],
+)
+def test_what_only_looks_like_an_optimizer_is_a_mismatch(root, stored):
+    tk.save({"optim": stored}, root)
+    with pytest.raises(tk.MismatchError, match="wanted an optimizer"):
+        tk.restore({"optim": torch.optim.SGD([torch.ones(1)])}, root)
+
+
+def test_what_only_looks_like_a_loader_is_a_mismatch(root):
+    loader = tk.resumable(torch.utils.data.DataLoader(range(4)))
+    tk.save({"loader": loader.state_dict() | {"position": "first"}}, root)
+    with pytest.raises(tk.MismatchError, match="loader"):
+        tk.restore({"loader": loader}, root)

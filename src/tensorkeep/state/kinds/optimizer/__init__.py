@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -122,8 +122,23 @@ def _has_usual_form(live: Optimizer, stored: Any) -> bool:
     return is_known or tree.is_optimizer(stored) or tree.is_optimizer(live.state_dict())
 
 
-def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) -> Finish:
+def _is_optimizer(stored: Any) -> bool:
+    """Whether it has the structure of an optimizer's state, or what a selection has left of that."""
     if not isinstance(stored, dict) or stored.keys().isdisjoint({"state", "param_groups"}):
+        return False
+    state, groups = stored.get("state", {}), stored.get("param_groups", ())
+    if not isinstance(state, dict) or not isinstance(groups, list | tuple | dict):
+        return False
+    members = [group.get("params", ()) for group in groups if isinstance(group, dict)]
+    return all(
+        isinstance(names, list | tuple)
+        and all(isinstance(name, Hashable) and isinstance(state.get(name, {}), dict) for name in names)
+        for names in members
+    )
+
+
+def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) -> Finish:
+    if not _is_optimizer(stored):
         matching.refuse(keys, stored, "an optimizer")
         return lambda: optimizer
     groups = matching.survey.groups(optimizer)
