@@ -111,6 +111,8 @@ class Encoder:
             return value
         if kind is bytes or (kind is str and (value.isascii() or value.isprintable())):
             self._size += len(value)
+            if self._size > self._limit:
+                self._check_size(self._size)
             return value
         if kind in _CONTAINERS:
             return self._pack_container(value, keys, depth, is_key)
