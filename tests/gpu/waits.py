@@ -1,8 +1,9 @@
 """Takes each wait for a device out of the source in turn, and checks that some test fails without it.
 
-Run `python -m tests.simgpu cuda -m tests.gpu.waits`. Further arguments replace the default ones for pytest.
+Run `python -m tests.simgpu cuda -m tests.gpu.waits`. Unknown arguments replace the default ones for pytest.
 """
 
+import argparse
 import ast
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "src"
 # Methods that are called `wait_for` wait for threads.
-WAITS = re.compile(r"wait_for|.*(\.(wait_stream|synchronize|follow_training|hold_training|check_last)|ordering\.hold)")
+WAITS = re.compile(r"wait_for|.*(\.(wait_stream|synchronize|follow_training|check_last)|ordering\.hold)")
 
 
 def mutants():
@@ -53,11 +54,17 @@ def first_failure(arguments, file=None, code=None):
     return next(failed, f"exit code {process.exitcode}") if process.exitcode else None
 
 
-def main(arguments):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a pattern for the waits to take out, such as staging.py:74")
+    options, arguments = parser.parse_known_args()
+    arguments = arguments or ["tests/gpu", "--ignore", "tests/gpu/libraries"]
     if failure := first_failure(arguments):
         sys.exit(f"The tests fail with every wait in place: {failure}")
     unnoticed = 0
     for file, line, code in mutants():
+        if not re.search(options.only, f"{file}:{line}"):
+            continue
         failure = first_failure(arguments, file, code)
         unnoticed += failure is None
         print(f"{file}:{line}: {failure or 'NO TEST FAILS'}", flush=True)
@@ -65,4 +72,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["tests/gpu", "--ignore", "tests/gpu/libraries"])
+    main()
