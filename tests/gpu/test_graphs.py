@@ -65,15 +65,16 @@ def test_pinning_and_saving_in_the_background_leave_a_capture_alone(root):
 
 @simulated
 def test_a_step_that_is_captured_during_a_save_waits_on_the_host(root):
-    state = stepped(lambda parameters: torch.optim.AdamW(parameters, fused=True, capturable=True))
+    state = stepped(lambda parameters: torch.optim.AdamW(parameters, fused=True))
     with tk.Checkpointer(root, state) as ckpt, held_up():
+        saved = frozen(state)
         ckpt.save(1)
         settle()
         slow_copies(0.2)
+        # Set before the save, this would have had the state copied at once.
+        state["optim"].param_groups[0]["capturable"] = True
         with captured() as graph:
             state["optim"].step()
-        saved = frozen(state)
         graph.replay()
     slow_copies(0)
-    tk.restore(state, root)
-    assert_same(frozen(state), saved)
+    assert_same(*(list(of["optim"]["state"].values()) for of in (tk.load(root), saved)))

@@ -56,6 +56,17 @@ def test_a_restore_copies_from_pinned_memory_while_it_reads_on(compress, root, m
         assert counts["h2d_async"] >= 4 and (counts["h2d_blocking"], counts["syncs"]) == (0, 1)
 
 
+def test_a_restore_fills_strided_tensors_and_a_model_on_meta(root):
+    old, stored = train(build()), torch.randn(512, 1024)
+    tk.save(old | {"t": stored}, root)
+    new, live = build(1, "meta"), torch.zeros(1024, 512, device=DEVICE).t()
+    slow_copies(0.02)
+    tk.restore(new | {"t": live}, root, map_location=DEVICE)
+    assert_same(values_at_once(live), stored)
+    assert_same(frozen(new), frozen(old))
+    assert {parameter.device for parameter in train(new)["model"].parameters()} == {live.device}
+
+
 def test_another_tools_checkpoint_is_on_the_device_when_the_restore_returns(tmp_path):
     torch.save({"t": torch.ones(1 << 20)}, tmp_path / "other.pt")
     live = torch.zeros(1 << 20, device=DEVICE)

@@ -113,9 +113,10 @@ def test_a_state_on_two_gpus_is_saved_and_restored_in_turn_with_the_work_of_each
     assert [tensor.unique().tolist() for tensor in state.values()] == [[1], [1]]
 
 
-def test_a_step_comes_after_the_copies_that_a_save_has_left_for_later(root):
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_step_comes_after_the_copies_that_a_save_has_left_for_later(fused, root):
     weight = nn.Parameter(torch.zeros(1 << 20, device=DEVICE))
-    optim = torch.optim.AdamW([weight], fused=True)
+    optim = torch.optim.AdamW([weight], fused=fused)
     weight.grad = torch.ones_like(weight)
     optim.step()
     saved = frozen(state := {"weight": weight, "optim": optim})
@@ -217,7 +218,13 @@ def test_a_device_with_one_queue_is_copied_from_by_the_calling_thread_alone(root
             saved = frozen(train(state))
             ckpt.save(step)
         train(state)
-        ckpt.restore()
+        ckpt.wait()
+        settle()
+        with side_stream():
+            lag(0.5)
+            state["steady"].data += 1
+            ckpt.restore()
+        settle()
     assert seen == {threading.current_thread()}
     assert_same(frozen(state), saved)
 
