@@ -35,7 +35,7 @@ def run_tests(source, arguments):
     sys.path.insert(0, str(source))
     with (source / "output").open("w") as output:
         os.dup2(output.fileno(), sys.stdout.fileno())
-    sys.exit(pytest.main(["-x", "-rfE", "-p", "no:cacheprovider", *arguments]))
+    sys.exit(pytest.main(["-x", "-rfE", "--show-capture=no", "-p", "no:cacheprovider", *arguments]))
 
 
 def first_failure(arguments, file=None, code=None):
