@@ -15,6 +15,7 @@ torch.set_num_threads(1)
 # Paths below this folder. A folder called `libraries` holds tests with other people's libraries.
 REST = [
     "*libraries*",
+    "check*",
     "integrations*",
     "compat/test_accelerate.py",
     "compat/test_deepspeed.py",

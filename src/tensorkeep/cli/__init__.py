@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from tensorkeep.cli import convert, copy, diff, ls, output, prune, serve, show, verify
+from tensorkeep.cli import check, convert, copy, diff, ls, output, prune, serve, show, verify
 from tensorkeep.errors import CheckpointError, NotFoundError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ for command in (ls.ls, show.show, verify.verify, diff.diff, prune.prune, copy.co
 app.command("import")(convert.import_)
 app.command()(convert.export)
 app.command()(serve.serve)
+# Options after the command's first word are the script's.
+app.command(context_settings={"allow_interspersed_args": False})(check.check)
 
 
 @app.command("demo")

@@ -21,6 +21,9 @@ class Observer:
         """The folder to use for a checkpoint that others write into before its save begins."""
         return folder
 
+    def delegating(self, framework: str) -> None:
+        """An integration is about to leave a save to its framework."""
+
     def opening(self, state: Mapping[Any, Any], root: Location, mirror: Location | None) -> None:
         """A `Checkpointer` is being made."""
 

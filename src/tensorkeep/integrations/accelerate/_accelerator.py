@@ -23,7 +23,7 @@ from tensorkeep.integrations.accelerate._project import Project, is_accelerates,
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.label import label
 from tensorkeep.runtime import log
-from tensorkeep.session import warming
+from tensorkeep.session import observer, warming
 from tensorkeep.session.destinations import Folder, RootForOneSave
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
@@ -141,6 +141,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             >>> folder = accelerator.save_state("checkpoint", blocking=False)
         """
         if self._is_left_to_accelerate():
+            observer.current.delegating("Accelerate")
             return Path(super().save_state(output_dir, safe_serialization, **save_model_func_kwargs))
         # The folders are looked at, and hooks write to them, only once the last save has pruned.
         self._wait()
@@ -281,6 +282,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         held = registered(self)
         models = held.models
         if held.save_hooks:
+            folder = Path(observer.current.claim(folder))
             folder.mkdir(parents=True, exist_ok=True)
             offered = [(model, model.state_dict()) for model in self._hooked_models()]
             weights = [values for _, values in offered]

@@ -1,0 +1,12 @@
+import importlib.util
+
+import pytest
+
+from tests.check import forks
+
+
+@pytest.fixture(scope="package")
+def forking():
+    names = [name for name in ("accelerate", "lightning", "deepspeed") if importlib.util.find_spec(name)]
+    with forks.server(*names) as block:
+        yield block
