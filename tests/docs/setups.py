@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 import tensorkeep as tk
 from tensorkeep.format import manifest
 from tensorkeep.state.kinds import KINDS
+from tests.check import forks, scripts
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.training import assert_same, frozen
 
@@ -65,8 +66,17 @@ def steps(root):
 
 def readme(page):
     page.names |= training()
-    yield
+    yield from check(page)
     assert page.names["step"] == 6
+
+
+def check(page):
+    scripts.write()
+    os.rename("train.py", "fixed.py")
+    scripts.write(('"sched": sched, ', ""))
+    with forks.server() as forked, forked():
+        yield
+    assert not os.path.exists("run")
 
 
 def api(page):
