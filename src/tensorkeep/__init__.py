@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tensorkeep.data import resumable
     from tensorkeep.run.keep import Best, Last, MultipleOf
     from tensorkeep.state.kinds.config import Config
+    from tensorkeep.state.kinds.trainable import Trainable
     from tensorkeep.state.wrappers import PerRank
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "RankError",
     "Restored",
     "StorageError",
+    "Trainable",
     "UnsupportedError",
     "checkpoints",
     "export",
@@ -70,6 +72,7 @@ _HOMES = {
     "run.keep": ("Best", "Last", "MultipleOf"),
     "data": ("resumable",),
     "state.kinds.config": ("Config",),
+    "state.kinds.trainable": ("Trainable",),
     "state.wrappers": ("PerRank",),
 }
 

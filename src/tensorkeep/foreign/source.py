@@ -14,6 +14,7 @@ from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
 from tensorkeep.format import paths, tree
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.composite import Composite
+from tensorkeep.format.notes import Notes
 from tensorkeep.format.placeholders import placeholders
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.runtime import log
@@ -68,6 +69,9 @@ class Foreign:
         return None
 
     def given(self, rank: int) -> Tree:
+        return {}
+
+    def notes(self, rank: int) -> Notes:
         return {}
 
     def check(self, stored: Stored) -> None:

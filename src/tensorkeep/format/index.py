@@ -125,6 +125,8 @@ class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     restless: list[str] = []
     # What the script gave its optimizers and schedulers, as values.
     given: bytes | None = None
+    # What `format/notes.py` encodes.
+    notes: bytes | None = None
 
     def names(self, attempt: str, rank: int) -> list[str]:
         """What `files` are called."""

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec.structs import replace
 from torch.optim import Optimizer
 
 from tensorkeep.compat import optimizers
 from tensorkeep.devices import generators
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.format import values
+from tensorkeep.format import notes, paths, values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
 from tensorkeep.runtime import log
@@ -37,6 +38,7 @@ class Snapshot:
     version: int = 1
     # What the script has given its optimizers and schedulers, and the classes of what is stored as plain data.
     given: bytes | None = None
+    notes: bytes | None = None
 
 
 def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCache) -> Snapshot:
@@ -50,9 +52,10 @@ def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCa
     tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
     states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
     version = max(encoder.version, walk.version, walk.leaves.version)
-    notes = walk.given | classes.notes(encoder)
-    given = values.encode(notes, lambda value, _: value) if notes else None
-    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given)
+    known = walk.given | classes.notes(encoder)
+    given = values.encode(known, lambda value, _: value) if known else None
+    noted = notes.encode(walk.notes)
+    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given, noted)
 
 
 def warn_of_refusals(state: Mapping[Any, Any]) -> None:
@@ -75,6 +78,7 @@ class Capture:
         self.version = 1
         # By the path of an optimizer or scheduler: what the script has given it.
         self.given: dict[str, Any] = {}
+        self.notes: notes.Notes = {}
         found = [entry for _, entry in survey.entries if isinstance(entry, Optimizer)]
         # The ids of the parameters that are stepped. An optimizer has no state for those that never get a gradient.
         self.trained = {id(p) for o in found for p in o.state or (p for g in o.param_groups for p in g["params"])}
@@ -83,6 +87,10 @@ class Capture:
         self.deferred: set[int] = set()
         if overlap == "all":
             self.deferred = fence.quiet_parameters([view for _, view in survey.modules()], found)
+
+    def note(self, keys: Keys, **fields: Any) -> None:
+        path = paths.join(keys)
+        self.notes[path] = replace(self.notes.get(path, notes.Note()), **fields)
 
     def visit(self, value: Any, keys: Keys) -> Any:
         if substitutes := self.survey.substitutes:

@@ -8,6 +8,7 @@ import torch
 
 from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.boxes import Shape
+from tensorkeep.format.notes import Notes
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import containers
@@ -40,6 +41,9 @@ class Trees(Protocol):
 
     def given(self, rank: int) -> Tree:
         """What the script had given its optimizers and schedulers, as far as that was stored."""
+
+    def notes(self, rank: int) -> Notes:
+        """What is said about its modules and tokenizers."""
 
     def check(self, stored: Stored) -> None:
         """Make sure that the files really have that many bytes, before memory is allocated for them."""
@@ -81,6 +85,11 @@ class Match:
             survey, selection, stored, own, allocator, device, resized, strict, resizing
         )
         matching.given = trees.given(rank if trees.ranks == ranks else 0)
+        matching.frozen = {
+            selection.renaming.path(f"{path}/{paths.escape(name)}"): found
+            for path, note in trees.notes(rank if trees.ranks == ranks else 0).items()
+            for name, found in (note.frozen or {}).items()
+        }
         self.report, self.ties, self.regions = matching.report, matching.ties, matching.regions
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out

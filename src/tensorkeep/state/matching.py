@@ -16,6 +16,7 @@ from tensorkeep.compat import sharding
 from tensorkeep.devices import memory
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.composite import Composite
+from tensorkeep.format.notes import Sample
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import containers, leaves, sharded, wrappers
@@ -66,6 +67,8 @@ class Matching:
     moved: dict[Keys, Keys] = field(default_factory=dict)
     # By the path of an optimizer or scheduler: what the script that saved had given it.
     given: Tree = field(default_factory=dict)
+    # By the path that it would have been restored to: the fingerprint of each tensor that a `Trainable` left out.
+    frozen: dict[str, list[Sample]] = field(default_factory=dict)
     visits: Visits = field(default_factory=Visits)
     ties: list[Tie] = field(default_factory=list)
     # All live memory that gets stored values, to see where it overlaps.

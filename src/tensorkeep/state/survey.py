@@ -94,6 +94,10 @@ class Survey:
         self.substitutes: dict[int, Any] = {}
         # The tensors in each parameter group of optimizers that step master copies.
         self.masters: dict[Optimizer, list[list[torch.Tensor]]] = {}
+        # The places of the modules that are in a `Trainable`.
+        self.trainable: set[Keys] = set()
+        # By the place of a PEFT model that is restored from PEFT's files: its names that those never have.
+        self.bases: dict[Keys, set[str]] = {}
         self.views: dict[int, ModuleView] = {}
         for keys, entry in list(self.entries):
             kind_of(entry).survey(entry, keys, self)

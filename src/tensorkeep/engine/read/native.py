@@ -16,6 +16,8 @@ from tensorkeep.format import boxes, codecs, dtypes, index, manifest, tree, valu
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.index import Catalog, File, Index, Shard, Tensor
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
+from tensorkeep.format.notes import Notes
+from tensorkeep.format.notes import decode as decode_notes
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.storage.store import PAGE, Readable, Reader
 
@@ -96,6 +98,9 @@ class NativeSource:
     def given(self, rank: int) -> Tree:
         data = self._index(rank).given
         return {} if data is None else self._decode(data, rank, dict[str, Any]().__getitem__)
+
+    def notes(self, rank: int) -> Notes:
+        return decode_notes(self._index(rank).notes, self._where(manifest.index_name(self._manifest.attempt, rank)))
 
     def _decode(self, data: bytes, rank: int, handle: Callable[[str], Any]) -> Tree:
         where = self._where(manifest.index_name(self._manifest.attempt, rank))
@@ -211,6 +216,7 @@ class NativeSource:
                 self.tree(rank)
                 self.generators(rank)
                 self.given(rank)
+                self.notes(rank)
         with noting():
             for _, leaf in () if problems else tree.leaves(self.tree()):
                 for stored in tree.handles(leaf):

@@ -109,7 +109,7 @@ class Saver:
         names = layouts.layout.names(draft.attempt, exchange.rank)
         drafted = job.drafted(store)
         transfer = Transfer(layouts.layout, tensors, self.arena, drafted, names, layouts.reuse, layouts.frozen)
-        index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given)
+        index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given, notes=snapshot.notes)
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []

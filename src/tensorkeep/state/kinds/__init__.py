@@ -24,6 +24,7 @@ from tensorkeep.state.kinds.scheduler import SchedulerKind
 from tensorkeep.state.kinds.sharded import ShardedKind
 from tensorkeep.state.kinds.stateful import StatefulKind
 from tensorkeep.state.kinds.tensor import TensorKind
+from tensorkeep.state.kinds.trainable import TrainableKind
 
 # The first that matches counts, so a special kind stands above the general one.
 KINDS: list[Kind] = [
@@ -33,6 +34,7 @@ KINDS: list[Kind] = [
     ArrayKind(),
     PerRankKind(),
     ConfigKind(),
+    TrainableKind(),
     OmegaConfKind(),
     DeepSpeedKind(),
     ModuleKind(),

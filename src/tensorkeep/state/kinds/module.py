@@ -17,7 +17,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.runtime import log
-from tensorkeep.state import leaves, sharded, wrappers
+from tensorkeep.state import frozen, leaves, sharded, wrappers
 from tensorkeep.state.kinds import bitsandbytes, rehearsal
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.kinds.tensor import has_memory, initialize, sizes
@@ -49,7 +49,8 @@ class ModuleKind(Kind):
         if view.values and all(map(nn.parameter.is_lazy, view.values.values())):
             raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
         capture.leaves.buffers.update(id(b) for _, part in view.parts for b in modules.buffers(part).values())
-        values, ids = view.values, list(map(id, view.values.values()))
+        values = frozen.to_store(view, keys, capture)
+        ids = list(map(id, values.values()))
         uses = [list(map(s.__contains__, ids)) for s in (capture.trained, capture.deferred, capture.leaves.buffers)]
         about = type(values).__name__, list(values), dict(modules.versions(values) or {}), uses
 
@@ -93,10 +94,11 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
         matching.refuse(keys, stored, "a module")
         return lambda: module
     view = matching.survey.view(module)
-    live, scales = view.values, bitsandbytes.scales(view)
+    stored, excused = frozen.settle(view, stored, keys, matching)
+    live, scales = view.values, bitsandbytes.scales(view) - excused
     unset = _unset_buffers(view, stored) if live.keys() != stored.keys() else {}
     finishes = {key: matching.fresh(stored[key], _device(view, matching)) for key in unset}
-    missing = [key for key in live if key not in stored]
+    missing = [key for key in live if key not in stored and key not in excused]
     unexpected = [key for key in stored if key not in live and key not in unset]
     # Loading code of the user's own may move values about, so it gets them in memory of their own.
     hooked = _hooked(view)
@@ -134,7 +136,7 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
         if id(live[key]) not in restored or matching.selection.excludes(paths.join((*keys, key))):
             matching.absent((*keys, key))
     matching.report.unexpected += [paths.join((*keys, key)) for key in unexpected]
-    matching.report.matched += not live and not stored
+    matching.report.matched += not stored and live.keys() <= excused
 
     def finish() -> nn.Module:
         if view.is_flattened:
