@@ -220,6 +220,17 @@ class MarkedIterator(IterableDataset):
         return Cursor()
 
 
+class Rewinding(IterableDataset):
+    """Is its own iterator, and starts over whenever `iter` is called."""
+
+    def __iter__(self):
+        self.left = Cursor()
+        return self
+
+    def __next__(self):
+        return next(self.left)
+
+
 class HomeMade(Marked):
     """Stands for a loader that is no DataLoader and has its own state."""
 
@@ -276,6 +287,7 @@ LOADERS = {
     "marked": lambda **w: batches_of(Marked(), **w),
     "marked once": lambda **w: batches_of(MarkedOnce(), **w),
     "marked iterator": lambda **w: batches_of(MarkedIterator(), **w),
+    "rewinding": lambda **w: batches_of(Rewinding(), **w),
     "torchdata": lambda **w: torchdata(Noisy(), shuffle=True, **w),
     "torchdata iterable": lambda **w: torchdata(Marked(), **w),
     "subclass": lambda **w: Doubling(Noisy(), 3, shuffle=True, **w),

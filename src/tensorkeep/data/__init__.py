@@ -1,5 +1,5 @@
 """A data loader with a position that can be saved and restored."""
 
-from tensorkeep.data.loader import Resumable, resumable
+from tensorkeep.data.loader import Resumable, cursor_of, resumable
 
-__all__ = ["Resumable", "resumable"]
+__all__ = ["Resumable", "cursor_of", "resumable"]

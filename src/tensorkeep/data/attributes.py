@@ -1,16 +1,20 @@
 """The state of samplers and datasets: their own `state_dict()`, and their plain attributes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
+
+from tensorkeep.compat import streams
 
 # Attributes past these sizes are taken for data, which is not copied for every pass.
 _LARGEST_ARRAY = 64 << 20
 _MOST_RECORDS = 100_000
+# Longer lists are not searched for generators, samplers or stages.
+WIDEST_CONTAINER = 64
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # The order of a pass hangs on these, whenever they were set.
@@ -44,12 +48,16 @@ class Attributes:
         self._adopt("", root)
         self._start, _ = self._read()
 
+    @property
+    def holders(self) -> Iterable[object]:
+        return self._holders.values()
+
     def snapshot(self) -> dict[str, Any]:
         plain, others = self._read()
         changed = {
             path: value
             for path, value in plain.items()
-            if path.endswith(_ALWAYS_KEPT) or path not in self._start or not _same(value, self._start[path])
+            if _is_always_kept(path, value) or path not in self._start or not _same(value, self._start[path])
         }
         # As a list, a long order would be encoded item by item in every save.
         orders = {path: np.array(value, "<i8").tobytes() for path, value in changed.items() if _is_order(value)}
@@ -65,19 +73,51 @@ class Attributes:
         snapshot["values"] |= {path: value for path, value in other["values"].items() if path.endswith(".epoch")}
         return snapshot
 
-    def restore(self, snapshot: Mapping[str, Any]) -> None:
+    def carry(self, old: Mapping[str, Any], new: Mapping[str, Any], *, only_untouched: bool = False) -> None:
+        """Make the changes that lead from one snapshot to another; if `only_untouched`, where `old` still holds."""
+        before, after, (now, _) = self._values(old), self._values(new), self._read()
+
+        def differs(path: str, values: Mapping[str, Any]) -> bool:
+            return not _same(before.get(path, _NotPlain), values.get(path, _NotPlain))
+
+        for path in after.keys() - {*new["others"]}:
+            if differs(path, after) and not (only_untouched and differs(path, now)):
+                self.set(path, after[path])
+
+    def set(self, path: str, value: Any) -> None:
+        place, _, name = path.rpartition(".")
+        if place in self._holders:
+            attributes = vars(self._holders[place])
+            attributes[name] = _fill(attributes.get(name), copy.deepcopy(value))
+
+    def bindings(self) -> list[dict[str, Any]]:
+        """What each attribute refers to. This copies no value."""
+        return [vars(holder).copy() for holder in self._holders.values()]
+
+    def assigned_since(self, bindings: list[dict[str, Any]]) -> list[tuple[str, Any]]:
+        """The attributes that have been given another number or string."""
+        return [
+            (f"{place}.{name}", value)
+            for (place, holder), old in zip(self._holders.items(), bindings, strict=True)
+            for name, value in vars(holder).items()
+            if old.get(name, _NotPlain) is not value and type(value) in SCALARS
+        ]
+
+    def _values(self, snapshot: Mapping[str, Any]) -> dict[str, Any]:
         orders = {path: np.frombuffer(data, "<i8").tolist() for path, data in snapshot["orders"].items()}
-        wanted = self._start | snapshot["values"] | orders
+        return {**self._start, **snapshot["values"], **orders}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        wanted = self._values(snapshot)
         plain, others = self._read()
         for path in (wanted.keys() | plain.keys()) - {*others, *snapshot["others"]}:
             place, _, name = path.rpartition(".")
             if place not in self._holders:
                 continue
-            attributes = vars(self._holders[place])
             if path not in wanted:
-                del attributes[name]
+                del vars(self._holders[place])[name]
             elif path not in plain or not _same(plain[path], wanted[path]):
-                attributes[name] = _fill(attributes.get(name), copy.deepcopy(wanted[path]))
+                self.set(path, wanted[path])
 
     def _adopt(self, place: str, holder: object) -> None:
         known = any(holder is other for other in self._holders.values())
@@ -85,8 +125,12 @@ class Attributes:
             return
         self._holders[place] = holder
         for name, value in vars(holder).items():
-            if name in ("sampler", "batch_sampler") or isinstance(value, Sampler | IterableDataset):
+            if name in ("sampler", "batch_sampler") or _is_part(value):
                 self._adopt(f"{place}.{name}", value)
+            elif type(value) in (list, tuple) and len(value) <= WIDEST_CONTAINER:
+                for number, item in enumerate(value):
+                    if _is_part(item):
+                        self._adopt(f"{place}.{name}.{number}", item)
 
     def _read(self) -> tuple[dict[str, Any], list[str]]:
         """Copies of the plain attributes, and the paths of the others."""
@@ -106,10 +150,22 @@ class _NotPlain(Exception):
     pass
 
 
+def _is_part(value: object) -> bool:
+    return isinstance(value, Sampler | IterableDataset | DataLoader) or streams.is_pipeline_stage(value)
+
+
+def _is_always_kept(path: str, value: Any) -> bool:
+    # webdataset draws a seed for its shards when it is made, and keeps it among a stage's keywords.
+    return path.endswith(_ALWAYS_KEPT) or (path.endswith(".kw") and type(value) is dict and "seed" in value)
+
+
 def _copy_attribute(value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _LARGEST_ARRAY:
         return value.copy()
     dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    # Shared memory is how the training process tells its workers the epoch, so it is not theirs to put back.
+    if dense and value.is_shared() and get_worker_info():
+        raise _NotPlain
     if dense and not value.requires_grad and value.nbytes <= _LARGEST_ARRAY:
         return value.clone()
     return _copy_plain(value)

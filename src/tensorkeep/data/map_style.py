@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from tensorkeep.compat import loaders
 from tensorkeep.data.attributes import Attributes, has_state, load_own_state
-from tensorkeep.data.generator_search import find_generators
+from tensorkeep.data.generator_search import WatchedGenerators, find_generators
 from tensorkeep.data.order import IndexOrder
 from tensorkeep.data.replay import ReplayableIterator, opening_of
 from tensorkeep.data.settings import LoaderSettings, length_of, settings_of
@@ -73,9 +73,14 @@ class _MapFetcher:
 
     end_pass = report
 
+    def remarks(self) -> dict[str, Any]:
+        return {}
+
 
 class MapStyle:
     """The passes of `order` over the loader's dataset. Only the iterating thread uses it."""
+
+    replay = False
 
     def __init__(self, loader: DataLoader[Any], order: IndexOrder) -> None:
         self._loader = loader
@@ -91,6 +96,9 @@ class MapStyle:
             sampler=type(self._order.sampler).__name__,
             replicas=self._order.replicas,
         )
+
+    def roots(self) -> dict[str, object]:
+        return {"dataset": self._loader.dataset, "sampler": self._order.sampler, "collate": self._loader.collate_fn}
 
     def generators(self) -> dict[str, Generator]:
         loader = self._loader
@@ -117,7 +125,7 @@ class MapStyle:
             draw_seed(self._loader)
         return self._pass(draws, [], _MapProgress(), attributes, pool)
 
-    def resume(self, position: Mapping[str, Any]) -> OpenPass:
+    def resume(self, position: Mapping[str, Any], attributes: Mapping[str, Any] | None) -> OpenPass:
         progress = _MapProgress(**position["progress"])
         progress.early = dict(progress.early)
         self.attributes.restore(position["attributes"])
@@ -129,6 +137,9 @@ class MapStyle:
                 "rest of this pass may repeat or miss samples. Its order should follow from its plain "
                 "attributes and from generators that are global or that it holds."
             )
+        if attributes:
+            # A sampler whose batches are cut anew has come less far than it had, and keeps its own counts.
+            self.attributes.carry(position["attributes"], attributes, only_untouched=position["check"] is None)
         pool = self.pools.start(PoolState.of(position["workers"])) if position["workers"] else None
         return self._pass(draws, prefetched, progress, position["attributes"], pool)
 
@@ -160,7 +171,7 @@ class MapStyle:
         return adapted
 
     def _draws(self, offset: int) -> ReplayableIterator:
-        generators = GeneratorSet(global_generators() | self.generators())
+        generators = WatchedGenerators(global_generators() | self.generators())
         return ReplayableIterator(partial(self._order.after, offset), generators, draws_late=self._order.draws_late)
 
     def _pass(

@@ -27,7 +27,7 @@ class ReplayableIterator(Iterator[Any]):
         self._generators = generators
         self._draws_late = draws_late
         self._items: Iterator[Any] = iter(())
-        self._calls = 0
+        self.calls = 0
         self._opening: list[tuple[int, str, Any]] = []
         self._later: deque[tuple[int, str, Any]] = deque(maxlen=MOST_NOTES)
         self._forgot = False
@@ -37,18 +37,23 @@ class ReplayableIterator(Iterator[Any]):
     def begin(self) -> None:
         self._items = self._watched(self._start)
 
-    def replay(self, saved: Mapping[str, Any], *, used: int) -> list[Any]:
-        """Repeat the saved calls, with no trace in any generator. Returns the items after `used`."""
+    def replay(self, saved: Mapping[str, Any], *, used: int, before: Callable[[int], None] | None = None) -> list[Any]:
+        """Repeat the saved calls, with no trace in any generator. Returns the items after `used`.
+
+        `before` is given the number of each `next()` that is about to be repeated.
+        """
         states: dict[int, dict[str, Any]] = {}
         for call, name, state in saved["notes"]:
             self._note(call, name, state)
             states.setdefault(call, {})[name] = state
-        self._calls, self._forgot = saved["calls"], saved["forgot"]
+        self.calls, self._forgot = saved["calls"], saved["forgot"]
         unused = []
         with self._generators.preserved():
             self._generators.write(states.get(0, {}))
             self._items = self._start()
-            for call in range(1, self._calls):
+            for call in range(1, self.calls):
+                if before:
+                    before(call)
                 if call in states:
                     self._generators.write(states[call])
                 try:
@@ -61,13 +66,13 @@ class ReplayableIterator(Iterator[Any]):
         return unused
 
     def state(self) -> dict[str, Any]:
-        return {"calls": self._calls, "notes": [*self._opening, *self._later], "forgot": self._forgot}
+        return {"calls": self.calls, "notes": [*self._opening, *self._later], "forgot": self._forgot}
 
     def __next__(self) -> Any:
-        if self._draws_late or self._calls < _OPENING_CALLS:
+        if self._draws_late or self.calls < _OPENING_CALLS:
             self.last = self._watched(self._items.__next__)
         else:
-            self._calls += 1
+            self.calls += 1
             self.last = next(self._items)
         return self.last
 
@@ -79,9 +84,9 @@ class ReplayableIterator(Iterator[Any]):
             for name, state in self._generators.read().items():
                 if state != before[name]:
                     if before[name] != self._left.get(name):
-                        self._note(self._calls, name, before[name])
+                        self._note(self.calls, name, before[name])
                     self._left[name] = state
-            self._calls += 1
+            self.calls += 1
 
     def _note(self, call: int, name: str, state: Any) -> None:
         if call < _OPENING_CALLS:
@@ -94,6 +99,11 @@ class ReplayableIterator(Iterator[Any]):
 def first_states(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The state in which a recorded iterator first found each generator that it drew from."""
     return {name: state for _, name, state in reversed(saved["notes"])}
+
+
+def only_opening(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of `iter()` alone."""
+    return {"calls": 1, "notes": [note for note in saved["notes"] if note[0] == 0], "forgot": False}
 
 
 def opening_of(saved: Mapping[str, Any], *, calls: int) -> dict[str, Any]:

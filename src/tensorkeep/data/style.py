@@ -25,20 +25,24 @@ class DatasetStyle(Protocol):
 
     attributes: Attributes
     pools: WorkerPools
+    replay: bool
 
     def settings(self) -> LoaderSettings: ...
+
+    def roots(self) -> dict[str, object]:
+        """The parts of the loader that may make generators."""
 
     def generators(self) -> dict[str, Generator]:
         """Those that the loader and its parts own."""
 
     def local_dataset(self) -> object:
-        """The dataset if this process reads it, else None."""
+        """The dataset if this process reads it and its own state counts, else None."""
 
     def begin(self) -> OpenPass:
         """A new pass, which draws from every generator just as the bare loader would."""
 
-    def resume(self, position: Mapping[str, Any]) -> OpenPass:
-        """The rest of a pass. Leaves every generator as it is."""
+    def resume(self, position: Mapping[str, Any], attributes: Mapping[str, Any] | None) -> OpenPass:
+        """The rest of a pass, with the `attributes` that it has by now. Leaves every generator as it is."""
 
     def inexact_reasons(self, position: Mapping[str, Any], saved: LoaderSettings) -> list[str]:
         """Why the rest of this pass may differ, beyond a difference in settings."""

@@ -15,7 +15,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from tensorkeep.compat import loaders
-from tensorkeep.data.generator_search import find_generators
+from tensorkeep.data.generator_search import HeldGenerators, WatchedGenerators
 from tensorkeep.data.lifetime import protect_worker, starting_workers
 from tensorkeep.devices.generators import GeneratorSet, global_generators, set_state, state_of
 
@@ -38,6 +38,9 @@ class Fetcher(Protocol):
 
     def report(self) -> dict[str, Any] | None:
         """What has to be kept beside the generators after a batch; None if not even those."""
+
+    def remarks(self) -> dict[str, Any]:
+        """What has to be kept after a batch in any case. `findings` go to the pool, and are not kept."""
 
     def end_pass(self) -> dict[str, Any]:
         """Leave the pass, and say what has to be kept for the next one."""
@@ -80,6 +83,7 @@ class WorkerPool(Iterator[tuple[int, Any, int | None]]):
 
     def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, pool_state: PoolState, *, persistent: bool) -> None:
         self.state = pool_state
+        self.findings: list[Any] = []
         self._tasks = _Tasks()
         self._results: Iterator[Any] = iter(())
         self._in_pass = False
@@ -108,6 +112,10 @@ class WorkerPool(Iterator[tuple[int, Any, int | None]]):
         self._in_pass = True
         with starting_workers(self._loader.multiprocessing_context):
             self._results = iter(self._loader)
+        if self._loader.in_order:
+            # Each makes room for a task, so the workers are then as far ahead as those of the saved run.
+            for _ in range(turn):
+                next(self._results)
 
     def __next__(self) -> tuple[int, Any, int | None]:
         """The next task's number, batch and size. The batch may stand for an error: see `raise_if_error`."""
@@ -118,7 +126,10 @@ class WorkerPool(Iterator[tuple[int, Any, int | None]]):
                 self._in_pass = False
                 raise
             if report:
-                self.state.states[worker].update(pickle.loads(report))
+                changes = pickle.loads(report)
+                if "findings" in changes:
+                    self.findings.append(changes.pop("findings"))
+                self.state.states[worker].update(changes)
             if number >= 0:
                 return number, batch, size
 
@@ -183,14 +194,22 @@ class _Worker(Dataset[Any]):
         self._states = states
         self._id = -1
         self._generators = GeneratorSet({})
+        self._held = HeldGenerators({})
+        self._made: list[str] = []
         self._sent: dict[str, Any] = {}
 
     def start(self, worker: int) -> None:
         protect_worker(self._init, worker)
         self._id = worker
-        own = find_generators({"dataset": self.fetcher.dataset, "collate": self.fetcher.collate})
-        self._generators = GeneratorSet(global_generators() | own)
-        self.fetcher.restore(self._states[worker], self._generators)
+        self._held = HeldGenerators({"dataset": self.fetcher.dataset, "collate": self.fetcher.collate})
+        saved = self._states[worker]
+        self._held.put({name: saved[name] for name in (*saved.get("made", ()), *self._held.find()) if name in saved})
+        self._find_generators()
+        self.fetcher.restore(saved, self._generators)
+
+    def _find_generators(self) -> None:
+        self._made = list(self._held.made())
+        self._generators = WatchedGenerators(global_generators() | self._held.find())
 
     def __getitem__(self, task: tuple[int, Any]) -> tuple[int, Any, int | None, int, bytes]:
         number, request = task
@@ -198,19 +217,23 @@ class _Worker(Dataset[Any]):
             return number, None, 0, self._id, b""
         if number == _END_PASS:
             self._sent = {}
-            return number, None, 0, self._id, self._with_generators(self.fetcher.end_pass())
+            return number, None, 0, self._id, pickle.dumps(self.fetcher.end_pass() | self._generator_states())
         try:
             batch, size = self.fetcher.run(request)
         except Exception:
             batch, size = loaders.wrap_error(self._id), 0
         report = self.fetcher.report()
-        return number, batch, size, self._id, b"" if report is None else self._with_generators(report)
-
-    def _with_generators(self, report: dict[str, Any]) -> bytes:
-        sent, self._sent = self._sent, self._generators.read()
-        report |= {name: state for name, state in self._sent.items() if state != sent.get(name)}
+        changes = {} if report is None else report | self._generator_states()
+        changes |= self.fetcher.remarks()
         # As bytes it is safe from later batches and from `pin_memory`. It only ever crosses the pipe.
-        return pickle.dumps(report) if report else b""
+        return number, batch, size, self._id, pickle.dumps(changes) if changes else b""
+
+    def _generator_states(self) -> dict[str, Any]:
+        """Those that have changed since they were last sent."""
+        if not self._sent or self._held.may_have_changed():
+            self._find_generators()
+        sent, self._sent = self._sent, self._generators.read() | {"made": self._made}
+        return {name: state for name, state in self._sent.items() if state != sent.get(name)}
 
 
 def _start_worker(worker: int) -> None:

@@ -14,7 +14,7 @@ from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import send_to_device
 
 from tensorkeep.compat.accelerate import drops_last
-from tensorkeep.data import Resumable
+from tensorkeep.data import Resumable, cursor_of
 from tensorkeep.devices.generators import GeneratorSet
 from tensorkeep.integrations.accelerate import _order
 
@@ -93,7 +93,7 @@ class PreparedPass:
     def _marked(self, batches: Iterator[Any], stride: int) -> Iterator[Any]:
         for number in count():
             if number % stride == 0:
-                self._ahead = self.source.state_dict(), self.generators.read()
+                self._ahead = cursor_of(self.source).state(with_attributes=False), self.generators.read()
             try:
                 yield next(batches)
             except StopIteration:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from accelerate import PartialState
@@ -11,7 +12,7 @@ from accelerate.data_loader import SeedableRandomSampler, skip_first_batches
 from torch.utils.data import IterableDataset
 
 from tensorkeep.compat.accelerate import drops_last
-from tensorkeep.data import Resumable, resumable
+from tensorkeep.data import Resumable, cursor_of, resumable
 from tensorkeep.devices.generators import GeneratorSet, global_generators
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.accelerate import _order
@@ -19,6 +20,8 @@ from tensorkeep.integrations.accelerate._passes import Iterate, PassProgress, Pr
 from tensorkeep.runtime import log
 
 _INDEX_BYTES = 8
+# A `Position` itself decides which pass a loop goes on with.
+_resumable = partial(resumable, after_break="continue")
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Position:
     def __init__(self, loader: Any, backwards: BackwardCount) -> None:
         self._loader = weakref.ref(loader)
         self._backwards = backwards
-        self._main: Resumable[Any] = resumable(loader.base_dataloader)
+        self._main: Resumable[Any] = _resumable(loader.base_dataloader)
         # The loops that are under way, innermost last, and the last one if it was left early.
         self._open: list[PassProgress] = []
         self._left: PassProgress | None = None
@@ -54,12 +57,16 @@ class Position:
             kept = None
         else:
             kept = progress and vars(progress) | ({"data": None} if is_ahead else {})
+        if progress and progress.data and is_ahead:
+            data = progress.data | {"attributes": cursor_of(self._main).attributes()}
+        else:
+            data = self._main.state_dict()
         return {
             "iteration": loader.iteration,
             "seed": sampler.initial_seed if isinstance(sampler, SeedableRandomSampler) else None,
             "cut": _cut(loader),
             "generators": GeneratorSet(_order.generators_of(loader)).read(),
-            "data": progress.data if progress and is_ahead else self._main.state_dict(),
+            "data": data,
             "pass": kept,
         }
 
@@ -76,7 +83,7 @@ class Position:
         if isinstance(sampler, SeedableRandomSampler) and saved["seed"] not in (None, sampler.initial_seed):
             # A `Resumable` takes what it finds at its start for configuration, and would put the old seed back.
             sampler.initial_seed = saved["seed"]
-            self._main, self._is_midway = resumable(loader.base_dataloader), False
+            self._main, self._is_midway = _resumable(loader.base_dataloader), False
         if not is_rebatched:
             if reasons:
                 log.warn(f"A prepared loader cannot continue bit for bit: {reasons}.")
@@ -226,9 +233,9 @@ class Position:
         loader: Any = self._loader()
         source = self._main
         if progress.indices is not None:
-            source = resumable(_order.over(loader, progress.indices))
+            source = _resumable(_order.over(loader, progress.indices))
         elif progress.skip:
-            source = resumable(skip_first_batches(loader, progress.skip * _order.stride(loader)).base_dataloader)
+            source = _resumable(skip_first_batches(loader, progress.skip * _order.stride(loader)).base_dataloader)
         generators = GeneratorSet(global_generators() | _order.generators_of(loader))
         return PreparedPass(source, progress, generators, _order.width(loader))
 

@@ -1,0 +1,33 @@
+"""What CPython's bytecode tells of the line that has taken an item from an iterator."""
+
+import dis
+import sys
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+Instruction = tuple[CodeType, int]
+
+
+def calling_instruction() -> Instruction | None:
+    """The instruction that has called the function that asks."""
+    frame = sys._getframe(1).f_back
+    return (frame.f_code, frame.f_lasti) if frame else None
+
+
+@lru_cache(maxsize=64)
+def is_unguarded_next(code: CodeType, offset: int) -> bool:
+    """Whether this is `next(iterator)`, with no default, in a function that is not ready for `StopIteration`."""
+    bytecode: Any = dis.Bytecode(code)
+    earlier = [instruction for instruction in bytecode if instruction.offset <= offset]
+    call = earlier[-1]
+    if call.opname not in ("CALL", "PRECALL") or call.arg != 1 or "StopIteration" in code.co_names:
+        return False
+    # The entries with `lasti` clean up after a `with`. The others are those of a `try`.
+    if any(entry.start <= offset < entry.end and not entry.lasti for entry in bytecode.exception_entries):
+        return False
+    return any(other.argval == "next" and _start(other) == _start(call) for other in earlier)
+
+
+def _start(instruction: Any) -> tuple[int | None, int | None]:
+    return instruction.positions.lineno, instruction.positions.col_offset
