@@ -4,7 +4,7 @@ import itertools
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
@@ -16,8 +16,8 @@ from tensorkeep.format.index import CHECKSUM_SIZE, Index, Shard
 _ATTEMPT = "0123456789abcdef"
 _CHECKSUM = re.compile(rb'("checksum": ?")[^"]*')
 
-# For each rank: its index, and the bytes of its data files.
-Ranks = list[tuple[Any, list[bytes]]]
+# For each rank: its index, and the bytes of its data files. Without any, the folder would be no checkpoint of ours.
+Ranks = Annotated[list[tuple[Any, list[bytes]]], msgspec.Meta(min_length=1)]
 
 
 def read(folder: Path) -> Ranks:

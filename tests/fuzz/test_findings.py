@@ -2,6 +2,7 @@
 
 import datetime as dt
 import errno
+import http
 import random
 import zoneinfo
 from pathlib import Path
@@ -18,6 +19,7 @@ from fuzz import forgery
 from fuzz.mutations import ENDLESS
 from tensorkeep import cli
 from tensorkeep.wire import MSGPackSerializer
+from tests.training import frozen, make_state
 
 LONG = ["int", b"\x7f" * 2000]
 MOMENT = "2021-07-01T12:00:00+02:00"
@@ -172,6 +174,7 @@ def test_an_array_whose_field_is_an_array_of_arrays_is_no_damage(tmp_path):
         {"state": {}, "param_groups": [{"params": 1}]},
         {"state": {}, "param_groups": [{"params": [[]]}]},
         {"state": {0: 1}, "param_groups": [{"params": [0]}]},
+        {"state": {0: 1}},
     ],
 )
 def test_what_only_looks_like_an_optimizer_is_a_mismatch(root, stored):
@@ -185,3 +188,16 @@ def test_what_only_looks_like_a_loader_is_a_mismatch(root):
     tk.save({"loader": loader.state_dict() | {"position": "first"}}, root)
     with pytest.raises(tk.MismatchError, match="loader"):
         tk.restore({"loader": loader}, root)
+
+
+def test_a_number_too_long_to_print_is_told_of_like_any_other(root):
+    long, live = 1 << 20_000, make_state()
+    stored = frozen(live)
+    stored["sched"][long] = stored["sched"].pop("gamma")
+    stored["optim"]["param_groups"][0]["weight_decay"] = long
+    tk.save(stored | {"config": {"n": long}, "method": long}, root)
+    with pytest.raises(tk.MismatchError, match=r"(?s)scheduler with <long int>.*method +stored <long int>"):
+        tk.restore(live | {"method": http.HTTPMethod.GET}, root)
+    with pytest.warns(tk.CheckpointWarning) as told:
+        tk.restore(live | {"config": tk.Config({"n": 1})}, root, skip="sched")
+    assert ["<long int>" in str(warning.message) for warning in told] == [True, True]

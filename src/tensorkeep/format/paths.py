@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 Keys = tuple[Hashable, ...]
 
@@ -11,9 +11,9 @@ _ESCAPED = re.compile(r"\\([/\\])")
 _FEW_PATTERNS = 8
 
 
-def text(key: Hashable) -> str:
+def text(key: object, show: Callable[[object], str] = str) -> str:
     try:
-        return str(key)
+        return show(key)
     except ValueError:
         # Python refuses to print an int of thousands of digits.
         return f"<long {type(key).__name__}>"

@@ -128,4 +128,4 @@ def _same_bits(old: torch.Tensor, new: torch.Tensor) -> bool:
 def _text(node: Any) -> str:
     if node is HOLE:
         return "nothing"
-    return "a tensor" if tree.handles(node) else reprlib.repr(typed.plain(node))
+    return "a tensor" if tree.handles(node) else paths.text(typed.plain(node), reprlib.repr)

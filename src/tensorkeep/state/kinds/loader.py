@@ -31,7 +31,7 @@ class LoaderKind(StatefulKind):
                 matching.report.inexact[path] = why
         except MismatchError as error:
             matching.report.problems[path] = str(error)
-        except (LookupError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
             matching.report.problems[path] = f"what is stored is not the state of a loader: {error!r}"
         return matching.fresh(stored)
 

@@ -59,7 +59,8 @@ class EnumKind(PlainKind):
             return fresh(stored, keys, matching)
         member = next((m for m in type(template) if m.value == stored), None)
         if member is None and not (isinstance(template, enum.Flag) and isinstance(stored, int)):
-            matching.report.problems[paths.join(keys)] = f"stored {stored!r}, which is no {type(template).__name__}"
+            shown = paths.text(stored, repr)
+            matching.report.problems[paths.join(keys)] = f"stored {shown}, which is no {type(template).__name__}"
         matching.report.matched += 1
         return lambda: type(template)(stored)
 

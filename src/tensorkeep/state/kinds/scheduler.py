@@ -62,7 +62,7 @@ def _check_kind(scheduler: LRScheduler, live: Any, stored: Any, keys: Keys, matc
 
 def _public(names: set[Any]) -> list[str]:
     # Older versions of torch have `verbose`.
-    return sorted(str(name) for name in names if name != "verbose" and not str(name).startswith("_"))
+    return sorted(name for name in map(paths.text, names) if name != "verbose" and not name.startswith("_"))
 
 
 def _regroup(live: Any, stored: Any, sources: list[int | None]) -> Any:

@@ -130,11 +130,7 @@ def _is_optimizer(stored: Any) -> bool:
     if not isinstance(state, dict) or not isinstance(groups, list | tuple | dict):
         return False
     members = [group.get("params", ()) for group in groups if isinstance(group, dict)]
-    return all(
-        isinstance(names, list | tuple)
-        and all(isinstance(name, Hashable) and isinstance(state.get(name, {}), dict) for name in names)
-        for names in members
-    )
+    return all(isinstance(names, list | tuple) and all(isinstance(n, Hashable) for n in names) for names in members)
 
 
 def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) -> Finish:
@@ -166,6 +162,8 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
                 place, name = (*keys, "state", named.name), names[named.name]
                 if named.keys and not selection.is_everything and selection.skips(paths.join(named.keys)):
                     matching.report.skipped.append(paths.join(place))
+                elif not isinstance(stored_state.get(name, {}), dict):
+                    matching.refuse(place, stored_state[name], "an optimizer's dict for one parameter")
                 elif name in stored_state or (name in known and not matching.is_excluded(place)):
                     as_stored = named if by_position or name == named.name else named._replace(name=name)
                     taken.append((as_stored, stored_state.get(name, {}), place))

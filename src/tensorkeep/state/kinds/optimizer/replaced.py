@@ -30,7 +30,8 @@ def stored_given(keys: Keys, matching: Matching, leaf: str = "param_groups") -> 
 
 
 def change(mine: Any, stored: Any) -> str:
-    return f"is now {'the stored one' if stored is UNKNOWN else f'{stored!r:.60}'}, not {mine!r:.60}"
+    theirs = "the stored one" if stored is UNKNOWN else paths.text(stored, repr)
+    return f"is now {theirs:.60}, not {mine!r:.60}"
 
 
 def note_replaced(optimizer: Optimizer, taken: list[tuple[int, int, Tree]], keys: Keys, matching: Matching) -> None:
