@@ -1,5 +1,6 @@
 """Starts `python SCRIPT` by a fork of a process that has made its imports, which spares each run those seconds."""
 
+import builtins
 import importlib
 import json
 import os
@@ -62,8 +63,16 @@ def _run(arguments, environment, folder, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.update(environment)
     sys.argv = arguments
-    # What the first `import tensorkeep` does in a new process.
-    importlib.reload(sys.modules["tensorkeep"])
+    usual = builtins.__import__
+
+    def importing(name, *args, **options):
+        """The script's first import of tensorkeep runs `__init__.py`, as in a new process."""
+        if name.partition(".")[0] == "tensorkeep":
+            builtins.__import__ = usual
+            importlib.reload(sys.modules["tensorkeep"])
+        return usual(name, *args, **options)
+
+    builtins.__import__ = importing
     runpy.run_path(arguments[0], run_name="__main__")
 
 

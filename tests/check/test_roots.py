@@ -78,12 +78,18 @@ open("run/log.txt", "a").write("more")
 
 @pytest.mark.parametrize(
     "clearing",
-    ['shutil.rmtree("runs")', 'shutil.move("runs/a", "runs/old")', 'os.remove("runs/a/b/checkpoint_7/MANIFEST")'],
+    [
+        'shutil.rmtree("runs")',
+        'rmtree("runs/a/b")',
+        'shutil.move("runs/a", "runs/old")',
+        'os.remove("runs/a/b/checkpoint_7/MANIFEST")',
+    ],
 )
 def test_a_script_that_clears_the_way_before_it_opens_its_root(clearing):
     fill("runs/a/b")
+    imports = "import torch\n", "from shutil import rmtree\nimport torch\n"
     clearing = clearing.replace("MANIFEST", manifest.NAME)
-    write((OPEN, f"    try: {clearing}\n    except OSError: pass\n{OPEN}"), ('"run"', '"runs/a/b"'))
+    write((OPEN, f"    try: {clearing}\n    except OSError: pass\n{OPEN}"), ('"run"', '"runs/a/b"'), imports)
     before = contents("runs/a")
     assert check("--steps", 1)["stop"] == 7
     assert contents("runs/a") == before

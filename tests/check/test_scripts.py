@@ -1,5 +1,7 @@
 """The many ways to write a loop: each passes as it stands, and fails with an omission."""
 
+import os
+
 import pytest
 
 from tests.check.scripts import causes, check, write
@@ -56,6 +58,26 @@ SHAPES = {
         7,
         20,
     ),
+    "a second Checkpointer for the best, made first": (
+        [
+            (OPEN, f'    best = tk.Checkpointer("best", state, start_over=True)\n{OPEN}'),
+            (SAVE, f"best.save(step); {SAVE}"),
+        ],
+        7,
+        20,
+    ),
+    "saves by hand of the last and, at other steps, of the best": (
+        [
+            (f'{OPEN}"run", state, every="10min", keep=2) as ckpt:', "    if True:"),
+            (RESTORE, 'step = tk.restore(state, "last").step if os.path.exists("last") else 0'),
+            ("nn.Dropout(0.1), ", ""),
+            ("shuffle=True", "shuffle=False"),
+            (SAVE, 'if step % 5 in (0, 2): tk.save(state, "best" if step % 5 else "last", step=step)'),
+        ],
+        10,
+        20,
+    ),
+    "workers": ([("shuffle=True", "shuffle=True, num_workers=2, persistent_workers=True")], 7, 20),
     "steps that the scaler skips": ([("- target)", "- target / (step not in (2, 7)))")], 7, 20),
     "other kinds of entries": (
         [
@@ -112,6 +134,13 @@ def test_an_epoch_that_counts_from_zero_again_is_named():
     )
     result = check("--stop", 15)
     assert (result["code"], result["step"], causes(result)) == (1, 16, [("variable", "epoch")]), result
+
+
+def test_ranks_with_a_mirror_pass():
+    write(('"run", state,', '"run", state, mirror="mirror",'), script=ON_RANKS)
+    result = check()
+    assert (result["code"], result["stop"], result["steps"]) == (0, 7, 20), result
+    assert os.listdir() == ["train.py"]
 
 
 def test_a_difference_on_one_rank_is_found():

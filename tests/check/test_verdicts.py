@@ -134,6 +134,29 @@ class TestForked:
         assert (result["code"], result["verdict"], result["step"]) == (1, "nondeterministic", 1)
         assert causes(result) == [("seed", "torch"), ("scheduler", "sched")]
 
+    @pytest.mark.parametrize(
+        ("change", "kind"),
+        [
+            (("model(batch)", "model(batch + random.SystemRandom().random())"), "batches"),
+            (("- target)", "- target * random.SystemRandom().random())"), "arithmetic"),
+        ],
+    )
+    def test_other_reasons_why_two_runs_differ(self, change, kind):
+        write(change, ("AdamW", "SGD"))
+        result = check()
+        assert (result["verdict"], result["step"], causes(result)) == ("nondeterministic", 1, [(kind,)])
+
+    def test_a_script_that_restores_an_older_checkpoint_is_told_so(self):
+        write(('"10min"', "5"), ("ckpt.restore()", 'ckpt.restore(5 if tk.checkpoints("run") else None)'))
+        result = check()
+        assert (result["code"], causes(result)[0]) == (1, ("checkpoint",))
+        assert outline(check("--stop", 5, "--steps", 2)) == (0, "exact", 5, 2)
+
+    def test_a_difference_with_no_clue_is_still_found(self):
+        write((RESTORE, f"{RESTORE}; os.environ['X'] = str(step)"), ("- target)", "- target - int(os.environ['X']))"))
+        result = check()
+        assert (result["code"], result["step"], causes(result)) == (1, 8, [("unknown",)])
+
     def test_what_has_no_effect_on_training_is_a_note(self):
         write((SAVE, f'state["time"] = time.time(); logged += 1; {SAVE}'), (RESTORE, f"{RESTORE}; logged = 0"))
         result = check()

@@ -217,7 +217,7 @@ class Checkpointer:
             self._destination.flush(together=True, quietly=True)
             self._pacer.signals.pass_on()
             raise Preempted(step)
-        is_due = observer.current.wants_save(self._state, step) or verdict.is_due
+        is_due = observer.current.wants_save(self._state, self._destination, step) or verdict.is_due
         return self.save(step, metrics=metrics) if is_due else None
 
     @interrupts.held()

@@ -15,6 +15,7 @@ _VITAL = ("module", "optimizer", "scheduler", "scaler")
 _NOUNS = {"scaler": "gradient scaler", "generator": "random generator"}
 _SEEDS = {"python": "random.seed", "numpy": "numpy.random.seed"}
 _MOST_NAMES = 6
+OTHER_STOP = "If that save is not meant for resuming, pass --stop with the step of one that is."
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,8 @@ class Evidence:
         steps, wanted = [r.step for r in self._resumed.restores if r.step is not None], self._stop.label
         if not steps or wanted is None or wanted in steps:
             return []
-        return [
-            Cause("checkpoint", [], f"The script restored the checkpoint of step {steps[0]}, not that of {wanted}.")
-        ]
+        told = f"The script restored the checkpoint of step {steps[0]}, not that of {wanted}."
+        return [Cause("checkpoint", [], f"{told} {OTHER_STOP}")]
 
     def _other_step(self, early: list[tuple[Measured, Measured]]) -> list[Cause]:
         for a, b in early:

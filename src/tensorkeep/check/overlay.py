@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import torch
 
-from tensorkeep.check import redirect
+from tensorkeep.check import redirect, variables
 from tensorkeep.check.redirect import Redirect
 
 _READ = ("stat", "lstat", "access", "readlink")
@@ -32,24 +32,37 @@ class Overlay:
 
     def __init__(self, paths: Redirect, claim: Callable[[str], None]) -> None:
         self._paths, self._claim = paths, claim
+        self._users_globals = variables.users_globals()
 
     def install(self) -> None:
         for name in _READ + _WRITE:
-            _wrap(os, name, partial(self._call, name in _WRITE))
+            self._wrap(os, name, partial(self._call, name in _WRITE))
         for name in _REMOVE:
-            _wrap(os, name, self._remove)
+            self._wrap(os, name, self._remove)
         for name in _FROM_TO:
-            _wrap(os, name, partial(self._from_to, name))
-        _wrap(os, "open", self._open_descriptor)
-        _wrap(os, "listdir", self._listdir)
-        _wrap(os, "scandir", self._scandir)
-        _wrap(io, "open", self._open)
-        _wrap(builtins, "open", self._open)
-        _wrap(shutil, "rmtree", self._rmtree)
+            self._wrap(os, name, partial(self._from_to, name))
+        self._wrap(os, "open", self._open_descriptor)
+        self._wrap(os, "listdir", self._listdir)
+        self._wrap(os, "scandir", self._scandir)
+        self._wrap(io, "open", self._open)
+        self._wrap(builtins, "open", self._open)
+        self._wrap(shutil, "rmtree", self._rmtree)
         # These open their files in compiled code.
-        _wrap(torch, "save", self._save)
+        self._wrap(torch, "save", self._save)
         with suppress(ImportError):
-            _wrap(importlib.import_module("safetensors.torch"), "serialize_file", self._save)
+            self._wrap(importlib.import_module("safetensors.torch"), "serialize_file", self._save)
+
+    def _wrap(self, module: Any, name: str, through: Callable[..., Any]) -> None:
+        real = getattr(module, name)
+        # Like a built-in function and unlike a Python one, a `partial` in a class does not become a method.
+        wrapper = update_wrapper(partial(through, real), real)
+        setattr(module, name, wrapper)
+        # The script may have written `from shutil import rmtree` above its import of tensorkeep.
+        for names in self._users_globals:
+            names.update({alias: wrapper for alias, value in names.items() if value is real})
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if real in able:
+                able.add(wrapper)
 
     def _view(self, given: Any, writes: bool, *, replaces: bool = False) -> Any:
         if (path := _absolute(given)) is None or self._paths.is_stand_in(path):
@@ -173,13 +186,3 @@ def _absolute(path: Any) -> str | None:
     """`None` for a descriptor, an open file, bytes and the empty path."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     return os.path.abspath(text) if isinstance(text, str) and text else None
-
-
-def _wrap(module: Any, name: str, through: Callable[..., Any]) -> None:
-    real = getattr(module, name)
-    # Like a built-in function and unlike a Python one, a `partial` in a class does not become a method.
-    wrapper = update_wrapper(partial(through, real), real)
-    setattr(module, name, wrapper)
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if real in able:
-            able.add(wrapper)

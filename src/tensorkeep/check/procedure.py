@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tensorkeep.check import causes, compare, launch
+from tensorkeep.check import causes, compare, launch, redirect
 from tensorkeep.check.causes import Cause, Evidence
 from tensorkeep.check.compare import Difference
 from tensorkeep.check.protocol import Claimed, Plan, Point, Restored, Saved, Stepped
@@ -112,6 +112,13 @@ def _run_all(runner: _Runner, may_move_stop: bool) -> tuple[Trace, Trace, Trace,
         raise _Unchecked(Result("unsaved", "The script saves at other steps in each run. Pass a higher --steps."))
     has_optimizer = any(stepped.count <= stop.count for stepped in stopped.all(Stepped))
     resumed = runner.run(RUNS[3], role="resumed", until=first.count, resumes_at=stop, has_optimizer=has_optimizer)
+    at_stop = {saved.subject for saved in stopped.all(Saved) if saved.count == stop.count}
+    restored = {redirect.family_name(restore.path) for restore in resumed.restores}
+    others = {saved.subject for saved in first.all(Saved) if saved.can_resume} - at_stop
+    if others and not at_stop & restored:
+        # The stop was at a save that the script keeps for another purpose.
+        runner.plan = replace(runner.plan, unread=runner.plan.unread | at_stop)
+        return _run_all(runner, may_move_stop)
     return first, second, stopped, resumed, stop
 
 
@@ -148,7 +155,7 @@ def _judge(first: Trace, second: Trace, stopped: Trace, resumed: Trace, stop: Po
     elif not resumed.restores:
         result.summary = f"Not exact. After {after}, the script did not restore its checkpoint."
         told = "The same command must both start and resume the run. Call restore(), with the same root each time."
-        result.causes = [Cause("restore", [], told)]
+        result.causes = [Cause("restore", [], f"{told} {causes.OTHER_STOP}")]
     elif drift:
         _locate(result, first, drift)
         result.verdict = "nondeterministic"

@@ -41,6 +41,8 @@ class Plan(msgspec.Struct, frozen=True):
     # Checkpoints that the script is known to write, and those beside them that it only reads.
     outputs: list[str]
     inputs: list[str]
+    # Families of checkpoints that the script has turned out not to resume from, such as that of its best.
+    unread: frozenset[str] = frozenset()
     # The count at which the run ends. Without one, the run finds it from `stop` and `steps`.
     until: int | None = None
     resumes_at: Point | None = None

@@ -83,18 +83,16 @@ class Recorder(observer.Observer):
             self._claim(redirect.in_root(path))
             self._watched[roots[0]] = state
 
-    def wants_save(self, state: State, step: int) -> bool:
-        root = next((root for root, held in self._watched.items() if held is state), "")
+    def wants_save(self, state: State, destination: Destination, step: int) -> bool:
+        root = self._original(destination.place.spelling)
         self._at_save(state, redirect.in_root(root), as_step(step), is_paced=True)
         return self._is_stopping
 
     def saving(self, state: State, destination: Destination, step: int | None, wait: Callable[[], None]) -> None:
         self._waits.add(wait)
-        spelling, is_folder = destination.place.spelling, isinstance(destination, Folder)
-        root = None if is_folder else next((root for root, held in self._watched.items() if held is state), None)
-        path = root or self._original(spelling)
-        output = path if is_folder else redirect.in_root(path)
-        self._claim(output, is_late=not root and not self._paths.is_stand_in(spelling))
+        path = self._original(spelling := destination.place.spelling)
+        output = path if isinstance(destination, Folder) else redirect.in_root(path)
+        self._claim(output, is_late=not self._paths.is_stand_in(spelling))
         self._at_save(state, output, step, is_paced=False)
 
     def restored(self, spelling: str, reader: CheckpointReader | None, inexact: Mapping[str, str]) -> None:
@@ -175,10 +173,12 @@ class Recorder(observer.Observer):
     def _at_save(self, state: State, output: str, label: int | None, *, is_paced: bool) -> None:
         if begins := self._clock.begins_with_save(label):
             self._begin_step()
-        can_resume = not self._sources or any(f"{output}/".startswith(f"{source}/") for source in self._sources)
+        is_searched = not self._sources or any(f"{output}/".startswith(f"{source}/") for source in self._sources)
+        subject = redirect.family_name(output)
+        can_resume = is_searched and subject not in self._plan.unread
         point = self._clock.note_save(label, is_paced=is_paced, can_resume=can_resume)
         is_stop = point is self._clock.stop
-        if (subject := os.path.join(*redirect.family(output))) in self._measured and not is_stop:
+        if subject in self._measured and not is_stop:
             return
         self._measured.add(subject)
         self._saved[subject] = state

@@ -39,6 +39,10 @@ def family(path: str) -> tuple[str, str]:
     return folder, ".ckpt" if name.endswith(".ckpt") else _NUMBER.sub("#", name)
 
 
+def family_name(path: str) -> str:
+    return os.path.join(*family(path))
+
+
 def mode(path: str) -> int:
     """Zero if there is nothing."""
     try:

@@ -111,6 +111,12 @@ def _is_users(module: str, file: str | None) -> bool:
     return module == "__main__" or not (file is None or file.startswith(_LIBRARIES) or "-packages" in file)
 
 
+def users_globals() -> list[dict[str, Any]]:
+    """Those of each of the script's own modules."""
+    found = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return [names for names in found if _is_users(str(names.get("__name__")), names.get("__file__"))]
+
+
 def _in_frames() -> Iterator[tuple[str, Any]]:
     frame: FrameType | None = inspect.currentframe()
     # The script's objects whose inherited methods are running, such as a `LightningModule`.

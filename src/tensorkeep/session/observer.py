@@ -27,7 +27,7 @@ class Observer:
     def opening(self, state: Mapping[Any, Any], root: Location, mirror: Location | None) -> None:
         """A `Checkpointer` is being made."""
 
-    def wants_save(self, state: Mapping[Any, Any], step: int) -> bool:
+    def wants_save(self, state: Mapping[Any, Any], destination: "Destination", step: int) -> bool:
         """Whether this call of `maybe_save` is to save, though no save may be due."""
         return False
 
