@@ -24,6 +24,7 @@ from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
+from tensorkeep.state.match import all_values
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.storage.place import Location
 
@@ -227,7 +228,7 @@ def load(
 
     def read(reader: CheckpointReader) -> dict[Any, Any]:
         source, selection = reader.open(), options.selection()
-        stored, _ = selection.apply(source.tree())
+        stored, _ = selection.apply(all_values(source))
         selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
         observer.current.restored(place.spelling, reader, {})

@@ -1,6 +1,7 @@
 """The trees of several ranks as one, and the places where a rank's own differs from that."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tensorkeep.compat import modules
@@ -22,6 +23,35 @@ def merge(first: Tree, second: Tree) -> Tree:
     if (ours := modules.versions(first)) is not None and (theirs := modules.versions(second)) is not None:
         modules.set_versions(merged, theirs | ours)
     return merged
+
+
+def union(merged: Tree, differing: Sequence[str], trees: Callable[[], Iterator[Tree]]) -> Tree:
+    """`merged`, with the keys of all ranks' `trees` in its dicts of plain values.
+
+    A save leaves those apart, or one rank's index would hold what all the others have. Only the `differing` paths can
+    gain keys, so the trees are mostly not needed.
+    """
+    places = [paths.split(path) for path in differing]
+    if not (places := [place for place in places if any(map(_is_record, tree.find(merged, place)))]):
+        return merged
+    joined: Tree = tree.transform(merged, lambda leaf: leaf)
+    for own in trees():
+        for place in places:
+            for ours, theirs in zip(tree.find(joined, place), tree.find(own, place), strict=False):
+                _add_keys(ours, theirs)
+    return joined
+
+
+def _is_record(node: Any) -> bool:
+    return isinstance(node, dict) and not isinstance(node, Counter | defaultdict)
+
+
+def _add_keys(ours: Any, theirs: Any) -> None:
+    for key, item in theirs.items() if _is_record(ours) and _is_record(theirs) else ():
+        if key in ours:
+            _add_keys(ours[key], item)
+        else:
+            ours[key] = item
 
 
 def _are_parts(first: Any, second: Any) -> bool:

@@ -48,7 +48,9 @@ class CheckpointReader:
 
     @cached_property
     def tree(self) -> dict[Any, Any]:
-        return self.source.tree()
+        from tensorkeep.state.match import all_values
+
+        return all_values(self.source)
 
     def find(self, path: str) -> list[Any]:
         from tensorkeep.format import tree

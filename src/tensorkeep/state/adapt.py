@@ -13,14 +13,18 @@ from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.placeholders import placeholders
 from tensorkeep.format.tree import Tree
+from tensorkeep.state import containers
 from tensorkeep.state.renaming import parameters, rename_parameters
+from tensorkeep.state.selection import HOLE
 from tensorkeep.state.survey import Survey
 from tensorkeep.state.wrappers import PARALLEL, plain_name
 
 
 def adapt(survey: Survey, stored: Tree) -> Tree:
     """`stored` as we would have saved it from these objects."""
-    stored = _for_implied(survey, _for_tensors(survey, _without_placeholders(stored)))
+    stored = _for_implied(
+        survey, _for_tensors(survey, gather_model(survey, _without_placeholders(stored), is_foreign=True))
+    )
     moved: dict[Hashable, str] = {}
     for keys, view in survey.modules():
         stored = _change(stored, keys, partial(_module, view.values, keys, moved))
@@ -29,7 +33,33 @@ def adapt(survey: Survey, stored: Tree) -> Tree:
             stored = _change(stored, keys, partial(_optimizer, survey, entry, moved))
         elif isinstance(entry, LRScheduler):
             stored = _change(stored, keys, partial(_retyped, entry.state_dict()))
+    for keys, entry in survey.objects():
+        if containers.at(stored, keys) is not HOLE:
+            stored = _change(stored, keys, partial(_object, survey.state_of(entry)))
     return stored
+
+
+def gather_model(survey: Survey, stored: Tree, is_foreign: bool = False) -> Tree:
+    """torchtitan stores its model's tensors beside the other entries, and holds them in the entry `model`."""
+    if "model" in stored or not any(
+        keys == ("model",) for keys, _ in (survey.entries if is_foreign else survey.objects())
+    ):
+        return stored
+    loose = {key: item for key, item in stored.items() if key not in survey.names and tree.handles(item)}
+    if not any("." in str(key) for key in loose):
+        return stored
+    return {key: item for key, item in stored.items() if key not in loose} | {"model": loose}
+
+
+def _object(live: Any, stored: Any) -> Any:
+    """An object's state with the object's own keys: wrappers' prefixes, numbers, and the empty dicts that DCP drops."""
+    if not isinstance(live, dict) or not isinstance(stored, dict) or tree.is_optimizer(live):
+        return stored
+    if all(type(key) is str for key in live) and any(isinstance(item, torch.Tensor) for item in live.values()):
+        stored = _module(live, (), {}, stored)
+    stored = _retyped(live, stored)
+    empty = [(key, Tree()) for key, item in live.items() if type(item) is dict and not item and key not in stored]
+    return tree.like(stored, [*((key, _object(live.get(key), item)) for key, item in stored.items()), *empty])
 
 
 def _for_tensors(survey: Survey, stored: Tree) -> Tree:

@@ -6,13 +6,14 @@ from typing import Any, Protocol
 
 import torch
 
+from tensorkeep.errors import MismatchError
 from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.boxes import Shape
 from tensorkeep.format.notes import Notes
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import containers
-from tensorkeep.state.adapt import adapt
+from tensorkeep.state.adapt import adapt, gather_model
 from tensorkeep.state.allocate import Allocator
 from tensorkeep.state.kinds import kind_of, module
 from tensorkeep.state.kinds.container import restore_by_key
@@ -49,6 +50,11 @@ class Trees(Protocol):
         """Make sure that the files really have that many bytes, before memory is allocated for them."""
 
 
+def all_values(trees: Trees) -> Tree:
+    """One tree with every key that any rank has. Where several have a value, it is the first's."""
+    return merge.union(trees.tree(), trees.per_rank, lambda: map(trees.tree, range(1, trees.ranks)))
+
+
 class Match:
     """Making one touches nothing. The caller does the `reads`, which write to `written`, and then calls `finish`.
 
@@ -70,13 +76,13 @@ class Match:
         resize: Patterns = None,
     ) -> None:
         resized = trees.ranks not in (1, ranks)
-        stored, own = trees.tree(), {}
+        survey = Survey(state)
+        stored, own, gather = trees.tree(), {}, partial(gather_model, survey)
         if trees.ranks > 1 and not resized:
             own = trees.tree(rank)
             stored = merge.merge(own, stored)
-            own, _ = selection.apply(own)
-        survey = Survey(state)
-        stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else None)
+            own, _ = selection.apply(own, gather)
+        stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else gather)
         if trees.ranks > 1:
             unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
         allocator, resizing = Allocator(trees.check), Resizing(resize)
@@ -90,10 +96,12 @@ class Match:
             for path, note in trees.notes(rank if trees.ranks == ranks else 0).items()
             for name, found in (note.frozen or {}).items()
         }
+        matching.union = cache(lambda: selection.apply(all_values(trees), gather)[0] if trees.ranks > 1 else stored)
         self.report, self.ties, self.regions = matching.report, matching.ties, matching.regions
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
-        self.finish = _restore(state, matching)
+        self._finish = _restore(state, matching)
+        self._spare, self._late, matching.spare, matching.late = matching.spare, matching.late, {}, []
         self.report.skipped = list(dict.fromkeys(self.report.skipped))
         self._note_differences(trees.per_rank if resized else ())
         self._note_codecs()
@@ -110,6 +118,36 @@ class Match:
         for keys, leaf in tree.leaves(self._matching.stored) if lossy else ():
             for part in lossy.intersection(tree.handles(leaf)):
                 self.report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
+
+    @property
+    def spare(self) -> dict[str, list[str]]:
+        """By the path of a dict in an object's state: the stored keys that this rank has nothing for."""
+        return {path: keys for path, (keys, _) in self._spare.items()}
+
+    def settle(self, unwanted: dict[str, list[str]]) -> None:
+        """Take the `spare` keys that no rank wants. This may add to the reads."""
+        for path, (_, take) in self._spare.items():
+            take(unwanted[path])
+
+    def finish(self, location: str) -> None:
+        """Hand the objects their state. Raises if one turns out not to have taken it."""
+        report, cause = self.report, None
+        try:
+            self._finish()
+        except RuntimeError as error:
+            if not self._matching.suspects:
+                raise
+            report.problems, cause = self._matching.suspects, error
+        before = len(report.missing), len(report.unexpected)
+        for check in () if cause else self._late:
+            check()
+        if report.problems or before != (len(report.missing), len(report.unexpected)):
+            try:
+                self.check(location)
+            except MismatchError as error:
+                raise MismatchError(
+                    f"{error}\nOnly load_state_dict showed this, so other values are restored."
+                ) from cause
 
     @property
     def shapes(self) -> dict[Keys, Shape]:

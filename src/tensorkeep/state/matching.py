@@ -3,7 +3,7 @@
 Matching touches nothing. It gives reads to do, and for each live value a `Finish` to call after them.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.notes import Sample
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.state import containers, leaves, sharded, wrappers
+from tensorkeep.state import containers, leaves, names, sharded, wrappers
 from tensorkeep.state.advice import Inventory
 from tensorkeep.state.allocate import CPU, Allocator
 from tensorkeep.state.classes import Classes
@@ -94,6 +94,18 @@ class Matching:
     matched_first: dict[Keys, Finish] = field(default_factory=dict)
     # By the id of a tensor without memory: the one that it will become.
     materialised: dict[int, torch.Tensor] = field(default_factory=dict)
+    # All ranks' values with the keys of all ranks' plain dicts. It may have to read every index.
+    union: Callable[[], Tree] = dict
+    # The places that are marked with `PerRank`.
+    per_rank: list[Keys] = field(default_factory=list)
+    # By the path of an object's dict: the stored keys that it lacks, and what takes those that all ranks lack.
+    spare: dict[str, tuple[list[str], Callable[[list[str]], None]]] = field(default_factory=dict)
+    # The models' tensors that objects have shown, by place.
+    shown: list[dict[Keys, Any]] = field(default_factory=list)
+    # By path: other shapes, which are a problem only if the object that is handed them raises.
+    suspects: dict[str, str] = field(default_factory=dict)
+    # What is checked once all is restored. It adds to the report.
+    late: list[Callable[[], None]] = field(default_factory=list)
     _filled: dict[Hashable, tuple[Stored, Keys, object]] = field(default_factory=dict)
 
     kind_of = staticmethod(kind_of)
@@ -118,6 +130,27 @@ class Matching:
         own = containers.at(self.own, keys)
         return stored if own is HOLE else own
 
+    def is_per_rank(self, keys: Keys) -> bool:
+        return any(keys[: len(mark)] == mark for mark in self.per_rank)
+
+    def by_rank(self, live: Tree, own: Tree, keys: Keys) -> Tree:
+        """`own`, with the values under keys such as `dp_rank_1` that `live` has, whichever rank stored them."""
+        if all(key in own or not names.is_of_a_rank(key) for key in live):
+            return own
+        if not isinstance(every := containers.at(self.union(), keys), dict):
+            return own
+        theirs = {key: item for key, item in every.items() if names.is_of_a_rank(key) and key not in own}
+        if all(key in own or key in theirs for key in filter(names.is_of_a_rank, live)):
+            items = [(k, item) for k, item in (own | theirs).items() if k in live or not names.is_of_a_rank(k)]
+        else:
+            # The object may know how to share them out among another number of ranks.
+            items = list((own | theirs if self.resized else own).items())
+        if self.resized and not any(tree.handles(leaf) for _, leaf in tree.leaves(every)):
+            self.self_checked.append(paths.join(keys))
+            self.note(keys, "differed between the ranks that saved it; a key that names a rank has that rank's value")
+        chosen: Tree = tree.like(own, items)
+        return chosen
+
     def is_excluded(self, keys: Keys) -> bool:
         """Whether the selection leaves out this place, or all that is below it."""
         if self.selection.is_everything:
@@ -141,10 +174,14 @@ class Matching:
             own = {paths.join((*keys, key)): _shape(value) for key, value in view.values.items()}
             modules.append(list(own))
             live |= own
+        for shown in self.shown:
+            own = {paths.join(keys): _shape(value) for keys, value in shown.items()}
+            modules.append(list(own))
+            live |= own
         for keys, entry in self.survey.entries:
             if isinstance(wrappers.bare(entry), Optimizer | LRScheduler):
-                names = ["param_groups"] if isinstance(entry, Optimizer) else entry.state_dict()
-                live |= {paths.join((*keys, name)): None for name in names}
+                held = ["param_groups"] if isinstance(entry, Optimizer) else entry.state_dict()
+                live |= {paths.join((*keys, name)): None for name in held}
         return Inventory(dict(_shapes(self.stored, ())), live, modules, self.selection.renaming.origins)
 
     def absent(self, keys: Keys) -> None:
@@ -255,6 +292,12 @@ class Matching:
     def note_origin(self, stored: Stored, keys: Keys) -> None:
         if self.resized and stored.rank is not None:
             self.note(keys, DIFFERED)
+
+    def note_borrowed(self, stored: Any, keys: Keys) -> None:
+        """For a value that only other ranks have stored."""
+        for place, leaf in tree.leaves(stored, keys):
+            if ranks := [part.rank for part in tree.handles(leaf) if part.rank is not None]:
+                self.note(place, f"differed between the ranks that saved it, and this rank has rank {ranks[0]}'s")
 
 
 def _differs_in_rows(live: torch.Tensor | Sharded, stored: Any) -> bool:

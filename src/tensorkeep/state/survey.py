@@ -19,6 +19,7 @@ from tensorkeep.format.values import NESTING_LIMIT
 from tensorkeep.state import wrappers
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.module import ModuleKind
+from tensorkeep.state.kinds.stateful import StatefulKind
 from tensorkeep.state.modules import ModuleView
 
 _Found = list[tuple[Keys, Any]]
@@ -99,6 +100,7 @@ class Survey:
         # By the place of a PEFT model that is restored from PEFT's files: its names that those never have.
         self.bases: dict[Keys, set[str]] = {}
         self.views: dict[int, ModuleView] = {}
+        self._states: dict[int, tuple[Any, Any]] = {}
         for keys, entry in list(self.entries):
             kind_of(entry).survey(entry, keys, self)
 
@@ -111,6 +113,16 @@ class Survey:
         if id(module) not in self.views:
             self.views[id(module)] = cast(ModuleKind, kind_of(module)).view(module)
         return self.views[id(module)]
+
+    def state_of(self, entry: Any) -> Any:
+        """An object's `state_dict()`. It is asked once, since that may take all ranks or much time."""
+        if id(entry) not in self._states:
+            self._states[id(entry)] = entry.state_dict(), entry
+        return self._states[id(entry)][0]
+
+    def objects(self) -> _Found:
+        """The entries of which nothing is known but their `state_dict()`."""
+        return [(keys, entry) for keys, entry in self.entries if type(kind_of(entry)) is StatefulKind]
 
     def modules(self) -> list[tuple[Keys, ModuleView]]:
         return [(keys, self.view(entry)) for keys, entry in self.entries if isinstance(kind_of(entry), ModuleKind)]

@@ -6,12 +6,14 @@ path and its shape to tell it from a mask or a metric, whose NaN or infinity mus
 
 import enum
 import re
+import types
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from tensorkeep.compat import sharding
 from tensorkeep.format import paths
@@ -49,11 +51,29 @@ def address(tensor: torch.Tensor) -> int:
     return part.data_ptr() if type(part) in sharding.PLAIN and part.layout is torch.strided else 0
 
 
+def _held(holder: Any) -> Iterator[Any]:
+    """An object's attributes, what its `state_dict` has bound, and the items of its lists of modules or optimizers."""
+    method = holder.state_dict
+    cells = [cell.cell_contents for cell in getattr(method, "__closure__", None) or () if cell != types.CellType()]
+    held: list[Any] = [getattr(method, "__self__", None), *cells, *getattr(holder, "__dict__", {}).values()]
+    for value in held:
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        if isinstance(next(iter(items), None), nn.Module | nn.Parameter | Optimizer):
+            yield from items
+
+
 def held_by(holder: Any) -> Iterator[int]:
-    """The addresses of the parameters among an object's attributes, and of those of the modules among them."""
-    for value in (getattr(holder.state_dict, "__self__", None), *getattr(holder, "__dict__", {}).values()):
+    """The addresses of the parameters that an object holds, by themselves or in modules."""
+    for value in _held(holder):
         if isinstance(value, nn.Module | nn.Parameter):
             yield from filter(None, map(address, value.parameters() if isinstance(value, nn.Module) else [value]))
+
+
+def moments_held_by(holder: Any) -> Iterator[int]:
+    """The addresses of the state of the optimizers that an object holds."""
+    states = (state for value in _held(holder) if isinstance(value, Optimizer) for state in value.state.values())
+    moments = (moment for state in states if isinstance(state, dict) for moment in state.values())
+    return filter(None, (address(moment) for moment in moments if isinstance(moment, torch.Tensor)))
 
 
 def watch(tensor: torch.Tensor, keys: Keys) -> Watch:

@@ -30,6 +30,8 @@ from tensorkeep.state.selection import Patterns, Rename, Selection
 # Stands for the global generators in reports.
 GENERATORS = "rng"
 
+_Spare = dict[str, list[str]]
+
 
 @dataclass(frozen=True)
 class RestoreOptions:
@@ -107,7 +109,7 @@ class Restore:
                 why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
                 report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
-        self._agree(report)
+        self._agree(match)
         if left := [paths.join(keys) for keys in match.left_over(self._written)]:
             raise MismatchError(
                 f"{source.location} has nothing to replace the damaged one's bytes in {log.some(left)}."
@@ -118,7 +120,7 @@ class Restore:
             self.size = sum(read.into.nbytes for read in match.reads)
             self._devices = devices.holding(read.into for read in match.reads)
             self._fill(source, match.reads, match.written)
-        match.finish()
+        match.finish(source.location)
         return report, states
 
     @contextmanager
@@ -165,16 +167,24 @@ class Restore:
             report.inexact[GENERATORS] = f"saved on {source.ranks} ranks, restored on {self._exchange.size}"
         return states if rank < source.ranks else streams.derive(states, rank)
 
-    def _agree(self, report: Report) -> None:
+    def _agree(self, match: Match) -> None:
         """What another rank wants, as a pipeline stage does, is not unexpected."""
 
-        def decide(reports: list[tuple[list[str], int]]) -> tuple[list[str], int]:
-            unwanted = set(reports[0][0]).intersection(*(unexpected for unexpected, _ in reports[1:]))
-            return [path for path in reports[0][0] if path in unwanted], sum(count for _, count in reports)
+        def decide(reports: list[tuple[list[str], int, _Spare]]) -> tuple[list[str], int, _Spare]:
+            unwanted = set(reports[0][0]).intersection(*(unexpected for unexpected, _, _ in reports[1:]))
+            spare: _Spare = {}
+            for path, keys in (item for _, _, own in reports for item in own.items()):
+                spare[path] = list(filter(set(keys).__contains__, spare.get(path, keys)))
+            return [path for path in reports[0][0] if path in unwanted], sum(count for _, count, _ in reports), spare
 
-        unwanted, report.matched = self._exchange.ask((report.unexpected + report.skipped, report.matched), decide)
+        report = match.report
+        message = report.unexpected + report.skipped, report.matched, match.spare
+        unwanted, report.matched, spare = self._exchange.ask(message, decide)
         everywhere = set(unwanted)
         report.unexpected = [path for path in report.unexpected if path in everywhere]
+        if any(spare.values()):
+            with self._together():
+                match.settle(spare)
 
     def _fill(self, source: Source, reads: list[Read], live: list[torch.Tensor]) -> None:
         # No rank writes before all have found that the checkpoint fits them.

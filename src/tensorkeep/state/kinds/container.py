@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from tensorkeep.format import paths, tree, typed
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.typed import Typed
 from tensorkeep.format.values import NESTING_LIMIT
-from tensorkeep.state import containers
+from tensorkeep.state import containers, names
 from tensorkeep.state.kinds import array
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.plain import PlainKind, fresh, unboxed
@@ -36,6 +36,8 @@ class ContainerKind(PlainKind):
         holds = matching.visits.contents(live, matching)
         if not holds.objects and not holds.tensors:
             stored = matching.own_value(stored, keys)
+            if isinstance(stored, dict) and names.has_names(live) and not matching.is_per_rank(keys):
+                stored = matching.by_rank(live, stored, keys)
         if type(stored) is Typed and not holds.objects and self.gives_way(live, stored):
             return fresh(stored, keys, matching)
         return matching.visits.once(live, stored, keys, matching, lambda: self.fill(live, stored, keys, matching))
@@ -49,7 +51,7 @@ class ContainerKind(PlainKind):
         stored, keys = unboxed(stored, keys)
         if holds.objects:
             return _restore_items(live, stored, keys, matching)
-        if isinstance(live, dict) and isinstance(stored, dict) and _has_names(live):
+        if isinstance(stored, dict) and names.has_names(live):
             return restore_by_key(live, stored, keys, matching.report.unexpected if holds.tensors else None, matching)
         if holds.tensors and _same_keys(live, stored) and not (_is_queue(live, stored) and not holds.parameters):
             return _restore_items(live, stored, keys, matching)
@@ -164,11 +166,6 @@ def _rebuild_sequence(template: Any, stored: Any, keys: Keys, matching: Matching
     items = [matching.rebuild(models[at], item, (*keys, at)) for at, item in enumerate(stored)]
     matching.report.matched += not stored
     return lambda: containers.sequence(template if is_record else stored, [done() for done in items])
-
-
-def _has_names(live: dict[Any, Any]) -> bool:
-    """A dict with text keys is a record, whose keys must be stored. Any other is data, and is replaced."""
-    return not isinstance(live, Counter | defaultdict) and bool(live) and all(type(k) is str for k in live)
 
 
 def _is_queue(live: Any, stored: Any) -> bool:

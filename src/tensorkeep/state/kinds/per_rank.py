@@ -33,6 +33,7 @@ class PerRankKind(Kind):
         return value.obj
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
+        matching.per_rank.append(keys)
         inner = matching.restore(live.obj, stored, keys)
         return lambda: live if (value := inner()) is live.obj else PerRank(value)
 

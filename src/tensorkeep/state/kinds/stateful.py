@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.format.paths import Keys
-from tensorkeep.state import weights, wrappers
+from tensorkeep.state import names, weights, wrappers
 from tensorkeep.state.kinds.kind import Finish, Kind
+from tensorkeep.state.portion import Portion
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
@@ -25,6 +26,7 @@ class StatefulKind(Kind):
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         state = value.state_dict()
+        names.remember(value, state)
         capture.leaves.parameters.update(weights.held_by(value))
         return state
 
@@ -41,4 +43,4 @@ class StatefulKind(Kind):
 
     def state_to_load(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         """The argument of its `load_state_dict`."""
-        return matching.rebuild(live.state_dict(), stored, keys)
+        return Portion(live, matching.survey.state_of(live), keys, matching).match(stored)

@@ -36,6 +36,8 @@ def stored_names(
     if not others or (any(type(named.name) is str for named in mine) and any(type(n) is str for n in others)):
         known = set(others)
         found = {named.name: _spelling(named, known, matching) for named in mine}
+        if known and known.isdisjoint(found.values()):
+            found |= _without_entry(mine, known)
         if known and not known.issuperset(found.values()):
             # A tied parameter goes by its first name, which may be another one now.
             tensors = matching.parameters
@@ -50,6 +52,13 @@ def stored_names(
         )
         return None
     return {named.name: name for named, name in zip(mine, others, strict=True)}
+
+
+def _without_entry(mine: list[NamedParameter], known: set[Hashable]) -> dict[Hashable, Hashable]:
+    """`get_state_dict` knows a parameter by its name within the module alone."""
+    short = {named.name: named.keys[-1] for named in mine if named.keys}
+    counts = Counter(short.values())
+    return {name: key for name, key in short.items() if key in known and counts[key] == 1}
 
 
 def _spelling(named: NamedParameter, known: set[Hashable], matching: Matching) -> Hashable:
