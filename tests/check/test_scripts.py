@@ -91,7 +91,7 @@ SHAPES = {
 }
 
 ON_RANKS = """\
-import socket, torch, torch.distributed as dist, tensorkeep as tk
+import os, socket, torch, torch.distributed as dist, tensorkeep as tk
 
 def train(rank, port):
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
@@ -141,6 +141,21 @@ def test_ranks_with_a_mirror_pass():
     result = check()
     assert (result["code"], result["stop"], result["steps"]) == (0, 7, 20), result
     assert os.listdir() == ["train.py"]
+
+
+@pytest.mark.parametrize(("seed", "code", "ranks"), [("torch.manual_seed(step + rank); ", 0, []), ("", 1, [0, 1])])
+def test_ranks_of_which_only_the_first_saves(seed, code, ranks):
+    write(
+        (', "total": tk.PerRank(total), "noise": tk.PerRank(noise)', ""),
+        ('with tk.Checkpointer("run", state, every=100) as ckpt:', "if True:"),
+        ("ckpt.restore().step", '(tk.restore(state, "last").step if os.path.exists("last") else 0)'),
+        ("total += rank * torch.rand(1, generator=noise)", "pass"),
+        ("model(torch.randn", f"{seed}model(torch.randn"),
+        ("ckpt.maybe_save(step)", 'if rank == 0: tk.save(state, "last", step=step, group="self")'),
+        script=ON_RANKS,
+    )
+    result = check()
+    assert (result["code"], result["stop"], result["ranks"]) == (code, 7, ranks), result
 
 
 def test_a_difference_on_one_rank_is_found():

@@ -64,7 +64,10 @@ class Evidence:
         self._first, self._stopped, self._resumed, self._stop = first, stopped, resumed, stop
         self._variables: dict[str, Variable] = {}
         self._changed: dict[str, _Changed] = {}
-        for rank, inspected in stopped.inspections().items():
+        # A rank that leaves the saving to another, as under Lightning, knows neither the stop nor the state.
+        savers = {saved.rank for saved in stopped.all(Saved) if saved.is_stop}
+        self._at_stop = {rank: inspected for rank, inspected in stopped.inspections().items() if rank in savers}
+        for rank, inspected in self._at_stop.items():
             self._variables |= inspected.variables
             fresh, again, after = (_variables(trace, rank) for trace in (first, second, resumed))
             for name, wanted in inspected.variables.items():
@@ -172,7 +175,7 @@ class Evidence:
         return [Cause("draws", names, f"{told} {advice}")]
 
     def _generators_that_differ(self, among: Iterable[str]) -> set[str]:
-        before, after = self._stopped.inspections(), self._resumed.inspections()
+        before, after = self._at_stop, self._resumed.inspections()
         ranks = before.keys() & after.keys()
         names = {name for rank in ranks for name in _unequal(before[rank].generators, after[rank].generators)}
         return names & set(among)
