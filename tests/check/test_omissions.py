@@ -21,6 +21,7 @@ OMISSIONS = {
     ),
     "an optimizer": ([('"optim": optim, ', "")], 8, ("optimizer", "optim")),
     "the model": ([('"model": model, ', "")], 8, ("module", "model")),
+    "a part of the model": ([('"model": model, ', '"model": model.layers[0], ')], 8, ("module", "model")),
     "an average of the weights": ([('"ema": ema, ', "")], None, ("module", "ema")),
     "a gradient scaler": ([('"scaler": scaler, ', "")], None, ("scaler", "scaler")),
     "a generator": ([('"noise": noise, ', "")], 8, ("generator", "noise")),

@@ -72,6 +72,7 @@ class _Saved:
         for state in states:
             held += [*_nodes(state), *(entry for _, entry in survey.entries(state))]
         held += [part for entry in held if isinstance(entry, nn.Module) for part in entry.modules()]
+        held += [part for entry in held if isinstance(entry, nn.Module) for part in entry.parameters(recurse=False)]
         # A wrapped loader is saved with its wrapper.
         held += [part for entry in held if isinstance(entry, Resumable) for part in vars(entry).values()]
         self._ids = {id(entry) for entry in held if not isinstance(entry, bool | int | float)}
@@ -82,7 +83,7 @@ class _Saved:
         if id(value) in self._ids:
             return True
         if isinstance(value, nn.Module):
-            return bool(self._addresses & _addresses(value.parameters()))
+            return self._addresses >= _addresses(value.parameters())
         if isinstance(value, Optimizer):
             return bool(self._addresses & _addresses(_nodes(list(value.state.values()))))
         if isinstance(value, type | ModuleType | Resumable | DataLoader) or not wrappers.is_stateful(value):
