@@ -20,7 +20,8 @@ _SITES = {
     "a bucket in memory": (sites.bucket_in_memory, 1000),
     "a folder with locks": (sites.folder, 100),
     "MinIO": (sites.minio, 50),
-    "two s3fs mounts": (sites.two_mounts, 20),
+    "two s3fs mounts without caches": (sites.two_mounts, 20),
+    "two s3fs mounts with their default caches": (sites.two_mounts_with_caches, 30),
 }
 # A missing safeguard shows only in some schedules. The sites that need no server get at least this many then.
 _FEWEST_TO_CATCH = 10

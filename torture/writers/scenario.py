@@ -101,6 +101,9 @@ class Scenario:
         # A loss is the worst finding, and so the first.
         others = [*self._judge_errors(events, tasks), *self._judge_takeovers()]
         yield from self._judge_root()
+        if self._site.is_cached:
+            # A node cannot go by what its mount hides from it.
+            return
         # Nobody who was killed keeps a successor out.
         yield from self._failures(
             self._run({"reader": self._writer("reader", [self._chance.randint(1, 6)])}), Outcome.STUCK
@@ -117,7 +120,7 @@ class Scenario:
         return self._saves[mark].ended > other.began
 
     def _judge_root(self) -> Iterator[Trial]:
-        events = self._run({"reader": (actors.inspector,)})
+        events = self._run({"judge" if self._site.is_cached else "reader": (actors.inspector,)})
         yield from self._failures(events, Outcome.ERROR)
         loading = [event.value for event in events if event.kind == "loads"]
         for mark, save in self._saves.items():

@@ -25,6 +25,8 @@ class Site:
     # A folder that no node has to wait for.
     scratch: Path
     has_locks: bool = True
+    # Whether nodes see the store through caches. Then one more node, "judge", sees the store itself.
+    is_cached: bool = False
     # Drops the roots so far.
     clear: Callable[[], None] = lambda: None
     names: Iterator[str] = field(default_factory=lambda: (f"run-{number}" for number in itertools.count()))
@@ -43,16 +45,20 @@ def folder(scratch: Path, scheduler: Scheduler, has_locks: bool = True) -> Itera
 folder_without_locks = partial(folder, has_locks=False)
 
 
+def _environment(endpoint: str, home: Path) -> dict[str, str]:
+    keys = {"AWS_ACCESS_KEY_ID": server.ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": server.SECRET_KEY}
+    place = {"AWS_ENDPOINT_URL": endpoint, "AWS_REGION": "us-east-1"}
+    return keys | place | {"AWS_EC2_METADATA_DISABLED": "true", "HOME": str(home)}
+
+
 @contextmanager
 def _bucket(scratch: Path, scheduler: Scheduler, backend: bucket.Backend) -> Iterator[Site]:
     """Each node has an endpoint of its own, which is how its requests are known."""
-    keys = {"AWS_ACCESS_KEY_ID": server.ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": server.SECRET_KEY}
-    keys |= {"AWS_EC2_METADATA_DISABLED": "true", "HOME": str(scratch)}
     with ExitStack() as stack:
         lock, environments = threading.Lock(), {}
         for node in NODES:
             url = stack.enter_context(bucket.endpoint(backend, partial(scheduler.wait_for_turn, node), lock))
-            environments[node] = keys | {"AWS_ENDPOINT_URL": url}
+            environments[node] = _environment(url, scratch)
         yield Site(dict.fromkeys(NODES, f"s3://{server.BUCKET}"), environments, scratch)
 
 
@@ -70,11 +76,19 @@ def minio(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
 
 
 @contextmanager
-def two_mounts(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
-    """Each mount has locks and a cache of its own. The first writer is alone on one of them."""
+def two_mounts(scratch: Path, scheduler: Scheduler, is_cached: bool = False) -> Iterator[Site]:
+    """Each mount has locks of its own. The first writer is alone on one of them."""
+    options = [] if is_cached else ["max_stat_cache_size=0", "stat_cache_expire=0", "disable_negative_cache"]
     with (
         server.serve(scratch) as running,
-        mounts.s3fs(running, scratch / "one") as one,
-        mounts.s3fs(running, scratch / "other") as other,
+        mounts.s3fs(running, scratch / "one", *options) as one,
+        mounts.s3fs(running, scratch / "other", *options) as other,
     ):
-        yield Site(dict.fromkeys(NODES, str(other)) | {NODES[0]: str(one)}, {}, scratch)
+        site = Site(dict.fromkeys(NODES, str(other)) | {NODES[0]: str(one)}, {}, scratch, is_cached=is_cached)
+        if is_cached:
+            site.tops["judge"] = f"s3://{server.BUCKET}"
+            site.environments["judge"] = _environment(running.options["endpoint"], scratch)
+        yield site
+
+
+two_mounts_with_caches = partial(two_mounts, is_cached=True)
