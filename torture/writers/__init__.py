@@ -24,7 +24,7 @@ _SITES = {
     "two s3fs mounts with their default caches": (sites.two_mounts_with_caches, 30),
 }
 # A missing safeguard shows only in some schedules. The sites that need no server get at least this many then.
-_FEWEST_TO_CATCH = 10
+_FEWEST_TO_CATCH = 20
 
 
 def run(plan: Plan, contenders: list[Contender]) -> list[Row]:
