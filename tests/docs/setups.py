@@ -10,6 +10,7 @@ from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
@@ -178,14 +179,12 @@ def foreign(page):
     model, optimizer = get_state_dict(old["model"], old["optim"])
     save_dcp({"model": model, "optimizer": optimizer, "step": 1200}, checkpoint_id="runs/dcp", no_dist=True)
     torch.save(old["model"].state_dict(), "model.pt")
-    Path("config.json").write_text('{"model_type": "gpt2"}')
     page.names |= training()
     yield
     assert_same_weights(page.names["model"], old["model"])
     assert_same(dict(page.names["weights"]), dict(model))
     assert steps("runs/new") == [1200]
-    assert_same(load_file("gpt2-final/model.safetensors"), {name: value.bfloat16() for name, value in model.items()})
-    assert json.loads(Path("gpt2-final/config.json").read_text())["model_type"] == "gpt2"
+    assert_same(load_file("final.safetensors"), {name: value.bfloat16() for name, value in model.items()})
 
 
 def format(page):
@@ -282,3 +281,16 @@ def deepspeed(page):
     yield
     assert tk.load("runs/gpt2")["client_state"] == {"epoch": 3}
     assert page.names["engine"].global_steps == 3 and steps("runs/zero") == [2]
+
+
+def pretrained(page):
+    pytest.importorskip("peft")
+    from transformers import AutoTokenizer, BertTokenizer
+
+    from tests.foreign.libraries import models
+
+    models.tiny("mixtral").save_pretrained("base")
+    BertTokenizer(vocab={"[UNK]": 0, "a": 1}).save_pretrained("base")
+    yield
+    assert_same(models.output(page.names["tuned"]), models.output(page.names["model"]))
+    assert AutoTokenizer.from_pretrained("adapter").get_vocab()["a"] == 1

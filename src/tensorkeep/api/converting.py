@@ -11,6 +11,7 @@ from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import StorageError, UnsupportedError
 from tensorkeep.foreign import on_demand
 from tensorkeep.foreign.export.targets import Export, Progress, Target
+from tensorkeep.foreign.source import Foreign
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Ranks
@@ -20,6 +21,7 @@ from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, open_newest
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
+from tensorkeep.state.kinds.noted import Noted
 from tensorkeep.state.selection import Patterns
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.place import Location
@@ -42,13 +44,13 @@ def export(
 
     Args:
         source: One checkpoint, or a root for its newest good one. It may be another tool's.
-        path: The local file to write, or for `"hf"` and `"dcp"` the folder.
-        to: `"safetensors"`, `"hf"`, `"torch"` or `"dcp"`.
+        path: The local file to write, or for `"hf"`, `"peft"` and `"dcp"` the folder.
+        to: `"safetensors"`, `"hf"`, `"peft"`, `"torch"` or `"dcp"`.
         only: Write only the paths that these patterns cover.
         skip: Leave out the paths that these patterns cover.
         dtype: Cast floating-point tensors, but not an optimizer's, such as to `torch.bfloat16`.
         max_shard_size: For `"hf"`: the most bytes in one file, such as `"5GB"`.
-        config: For `"hf"`: the `config.json` to put beside the weights.
+        config: For `"hf"`: the `config.json` to put beside the weights, in place of the one that was saved.
         force: Replace what is at `path`.
         storage_options: Settings of the object store or peer, if `source` is a URL.
 
@@ -84,6 +86,8 @@ def import_checkpoint(source: Location, path: Location, force: bool, progress: P
     session = Session(SaveOptions(reuse=False), partial(Ranks, "self"))
     with progress(sum(stored.size for stored in on_demand.handles(foreign.tree))) as advance:
         state, folder = on_demand.state(foreign.source, advance), Folder(place, origin=foreign.manifest.origin)
+        if isinstance(opened := foreign.source, Foreign):
+            state |= {entry: Noted(state[entry], note) for entry, note in opened.notes_with_tokenizer().items()}
         saved: Pending[CheckpointReader] = session.save(
             state, folder, partial(Label, foreign.manifest.step), blocking=True
         )

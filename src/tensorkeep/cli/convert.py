@@ -34,8 +34,8 @@ def import_(
 
 def export(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of any tool, or a root for its newest.")],
-    destination: Annotated[str, typer.Argument(metavar="DST", help="The file to write; for hf and dcp, the folder.")],
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="safetensors, hf, torch or dcp.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="A file; for hf, peft and dcp, a folder.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="safetensors, hf, peft, torch or dcp.")],
     only: output.OnlyOption = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these paths.")] = None,
     dtype: Annotated[
@@ -43,7 +43,7 @@ def export(
     ] = None,
     max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For hf. [default: 5GB]")] = None,
     config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="For hf: the config.json to put beside the weights.")
+        str | None, typer.Option(metavar="FILE", help="For hf: a config.json, in place of the saved one.")
     ] = None,
     force: ForceOption = False,
     json: output.JsonOption = False,

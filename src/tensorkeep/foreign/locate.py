@@ -8,6 +8,7 @@ import msgspec
 
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.format import manifest
+from tensorkeep.format.notes import ADAPTER_CONFIG
 from tensorkeep.runtime import log
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.storage.place import Place
@@ -16,6 +17,8 @@ from tensorkeep.storage.store import Listing, Readable
 DCP_INDEX = ".metadata"
 # DeepSpeed's note of the folder that it saved last.
 LATEST = "latest"
+# Each folder that is looked into is a request.
+_MOST_ADAPTERS = 256
 # The files of Accelerate and Transformers, and the folders in which they keep sharded state.
 _COMPONENT = re.compile(
     r"(?P<kind>(?:adapter_|diffusion_pytorch_|pytorch_)?model|optimizer|scheduler|scaler|custom_checkpoint)"
@@ -100,6 +103,12 @@ def components(listing: Listing) -> list[re.Match[str]]:
     return [m for m in files if not (m["kind"].endswith("model") and m["suffix"] == "pt")] + folders * is_accelerate
 
 
+def adapters(store: Readable, listing: Listing) -> list[str]:
+    """The folders that hold further adapters of a PEFT model. A `Trainer`'s checkpoints are no such."""
+    names = [name for name in sorted(listing.folders) if not name.startswith((".", "checkpoint-", "tmp-checkpoint-"))]
+    return [name for name in names[:_MOST_ADAPTERS] if ADAPTER_CONFIG in store.child(name).list().files]
+
+
 def _is_checkpoint(listing: Listing) -> bool:
     has_weights = any(match["kind"].endswith("model") for match in components(listing))
     is_trainer = any(name in listing.files for name in ("trainer_state.json", "random_states_0.pkl"))
@@ -133,7 +142,9 @@ def _within(store: Readable, listing: Listing, number: int | None, depth: int = 
         inner = _within(store.child("checkpoints"), store.child("checkpoints").list(), number, 1)
         return inner and Found(("checkpoints", *inner.below), inner.file)
     if not found:
-        return Found() if is_checkpoint else None
+        # PEFT writes a model card, and a folder for each adapter that is not called "default".
+        is_peft = not is_checkpoint and not depth and "README.md" in listing.files and adapters(store, listing)
+        return Found() if is_checkpoint or is_peft else None
     return found[_newest(store, list(found), number)]
 
 

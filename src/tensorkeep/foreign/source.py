@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from tensorkeep.devices.arena import BLOCK
-from tensorkeep.foreign import names, regions, tools
+from tensorkeep.foreign import hub, names, regions, tools
 from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.foreign.regions import Cursor
 from tensorkeep.foreign.tensors import JoinedTensor, LazyTensor, View
@@ -41,7 +42,7 @@ class Foreign:
         with Cursor() as cursor, regions.parsing(location):
             contents = tools.read(ForeignFolder(store, cursor), file)
             self._tree: Tree = tree.transform(names.normalise(contents.entries), self._handle)
-        self.tool, self.step = contents.tool, contents.step
+        self.tool, self.step, self._note, self._store = contents.tool, contents.step, contents.note, store
         unread = [f"{paths.join(k)} {found[0]}" for k, leaf in tree.leaves(self._tree) if (found := placeholders(leaf))]
         if unread:
             log.warn(
@@ -72,7 +73,15 @@ class Foreign:
         return {}
 
     def notes(self, rank: int) -> Notes:
-        return {}
+        return {"model": self._note} if self._note else {}
+
+    def notes_with_tokenizer(self) -> Notes:
+        """A restore has no use for the tokenizer's files, which are large."""
+        if not self._note:
+            return {}
+        with Cursor() as cursor:
+            files = hub.tokenizer(ForeignFolder(self._store, cursor))
+        return {"model": replace(self._note, files=self._note.files | files)}
 
     def check(self, stored: Stored) -> None:
         """Every tensor was checked against its file when that was opened."""

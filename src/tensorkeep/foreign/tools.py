@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from tensorkeep.errors import CorruptError
-from tensorkeep.foreign import dcp, deepspeed, locate, names, tensors
+from tensorkeep.foreign import dcp, deepspeed, hub, locate, names, tensors
 from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.format import tree
 from tensorkeep.format.manifest import Count
+from tensorkeep.format.notes import Note
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 
@@ -26,6 +27,8 @@ class Contents:
     tool: str
     entries: Tree
     step: int | None
+    # On the entry `model`.
+    note: Note | None = None
 
 
 def read(folder: ForeignFolder, file: str | None) -> Contents:
@@ -77,7 +80,8 @@ def _folder(folder: ForeignFolder) -> Contents:
         with folder.text(_TRAINER_STATE) as text:
             # Its logs may hold NaN, which only Python's own parser takes.
             step = msgspec.convert(json.loads(text)["global_step"], Count, strict=False)
-    return Contents(tool, entries, tensors.number(step, folder.cursor))
+    note = hub.describe(folder, entries) if tool == "transformers" else None
+    return Contents(tool, entries, tensors.number(step, folder.cursor), note)
 
 
 def _deepspeed(folder: ForeignFolder) -> tuple[Tree, Any]:

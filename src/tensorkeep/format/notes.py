@@ -6,6 +6,7 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.format.boxes import Box, Shape
 
 SAMPLED = 16
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 
 
 class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -26,6 +27,11 @@ class Adapter(msgspec.Struct, frozen=True, omit_defaults=True):
     names: dict[str, str] = {}
     # PEFT's file holds values that it computes from the module's.
     is_computed: bool = False
+
+    @property
+    def is_at_top(self) -> bool:
+        """Whether it was read from a folder of PEFT's, and not from one within that."""
+        return all(theirs == ours for theirs, ours in self.names.items())
 
 
 class Note(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -114,6 +114,15 @@ def transform(node: Any, change: Callable[[Any], Any]) -> Any:
     return like(node, [(key, transform(item, change)) for key, item in items])
 
 
+def changed(node: Any, keys: Keys, change: Callable[[Tree], Tree]) -> Any:
+    """A copy of the tree with the dict at `keys` changed, if there is one."""
+    if not keys:
+        return change(node) if isinstance(node, dict) else node
+    if (items := children(node)) is None:
+        return node
+    return like(node, [(k, changed(item, keys[1:], change) if k == keys[0] else item) for k, item in items])
+
+
 def handles(leaf: Any) -> list[Stored]:
     """The stored tensors that a leaf consists of."""
     parts = leaf.parts.values() if isinstance(leaf, Composite) else (leaf,)

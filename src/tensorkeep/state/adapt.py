@@ -1,7 +1,7 @@
 """What only the live objects can tell about another tool's checkpoint: its ties, its children, its keys' types."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,15 +27,15 @@ def adapt(survey: Survey, stored: Tree) -> Tree:
     )
     moved: dict[Hashable, str] = {}
     for keys, view in survey.modules():
-        stored = _change(stored, keys, partial(_module, view.values, keys, moved))
+        stored = tree.changed(stored, keys, partial(_module, view.values, keys, moved))
     for keys, entry in survey.entries:
         if isinstance(entry, Optimizer):
-            stored = _change(stored, keys, partial(_optimizer, survey, entry, moved))
+            stored = tree.changed(stored, keys, partial(_optimizer, survey, entry, moved))
         elif isinstance(entry, LRScheduler):
-            stored = _change(stored, keys, partial(_retyped, entry.state_dict()))
+            stored = tree.changed(stored, keys, partial(_retyped, entry.state_dict()))
     for keys, entry in survey.objects():
         if containers.at(stored, keys) is not HOLE:
-            stored = _change(stored, keys, partial(_object, survey.state_of(entry)))
+            stored = tree.changed(stored, keys, partial(_object, survey.state_of(entry)))
     return stored
 
 
@@ -75,15 +75,6 @@ def _for_implied(survey: Survey, stored: Tree) -> Tree:
     wanted = {theirs: ours for theirs, ours in survey.foreign_names.items() if ours not in stored}
     taken = {keys[0] for keys, _ in survey.entries}
     return {key if key in taken else wanted.get(key, key): entry for key, entry in stored.items()}
-
-
-def _change(node: Any, keys: Keys, change: Callable[[Tree], Tree]) -> Any:
-    """A copy of the tree with the dict at `keys` changed, if there is one."""
-    if not keys:
-        return change(node) if isinstance(node, dict) else node
-    if (items := tree.children(node)) is None:
-        return node
-    return tree.like(node, [(k, _change(item, keys[1:], change) if k == keys[0] else item) for k, item in items])
 
 
 def _without_placeholders(node: Any) -> Any:

@@ -11,10 +11,12 @@ from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.boxes import Shape
 from tensorkeep.format.notes import Notes
 from tensorkeep.format.paths import Keys
-from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import containers
 from tensorkeep.state.adapt import adapt, gather_model
 from tensorkeep.state.allocate import Allocator
+from tensorkeep.state.hub.derived import Derived
+from tensorkeep.state.hub.restoring import Hub
 from tensorkeep.state.kinds import kind_of, module
 from tensorkeep.state.kinds.container import restore_by_key
 from tensorkeep.state.kinds.kind import Finish
@@ -27,7 +29,7 @@ from tensorkeep.state.survey import Survey
 
 
 class Trees(Protocol):
-    """A checkpoint, as far as it can be known without reading a tensor."""
+    """A checkpoint, as matching needs it. That reads no tensor."""
 
     @property
     def ranks(self) -> int:
@@ -49,6 +51,8 @@ class Trees(Protocol):
     def check(self, stored: Stored) -> None:
         """Make sure that the files really have that many bytes, before memory is allocated for them."""
 
+    def read(self, reads: Sequence[Read]) -> None: ...
+
 
 def all_values(trees: Trees) -> Tree:
     """One tree with every key that any rank has. Where several have a value, it is the first's."""
@@ -56,7 +60,7 @@ def all_values(trees: Trees) -> Tree:
 
 
 class Match:
-    """Making one touches nothing. The caller does the `reads`, which write to `written`, and then calls `finish`.
+    """Making one touches nothing. The caller has `tensors` do the `reads` into `written`, and then calls `finish`.
 
     Nothing in it refers back to it, so the tensors that a restore has replaced are freed along with it.
     Only the thread that restores touches it.
@@ -82,18 +86,21 @@ class Match:
             own = trees.tree(rank)
             stored = merge.merge(own, stored)
             own, _ = selection.apply(own, gather)
-        stored, left_out = selection.apply(stored, partial(adapt, survey) if is_foreign else gather)
+        notes, self.tensors = trees.notes(rank if trees.ranks == ranks else 0), Derived(trees)
+        hub = Hub(survey, selection, notes, self.tensors)
+        stored, left_out = selection.apply(stored, (lambda t: adapt(survey, hub.adapt(t))) if is_foreign else gather)
         if trees.ranks > 1:
             unmix(state, stored, cache(lambda: selection.apply(trees.tree(0))[0] if resized else own))
-        allocator, resizing = Allocator(trees.check), Resizing(resize)
+        allocator, resizing = Allocator(self.tensors.check), Resizing(resize)
         resizing.find(state, survey, stored)
         matching = self._matching = Matching(
             survey, selection, stored, own, allocator, device, resized, strict, resizing
         )
         matching.given = trees.given(rank if trees.ranks == ranks else 0)
+        matching.notes = notes
         matching.frozen = {
             selection.renaming.path(f"{path}/{paths.escape(name)}"): found
-            for path, note in trees.notes(rank if trees.ranks == ranks else 0).items()
+            for path, note in notes.items()
             for name, found in (note.frozen or {}).items()
         }
         matching.union = cache(lambda: selection.apply(all_values(trees), gather)[0] if trees.ranks > 1 else stored)
@@ -101,6 +108,7 @@ class Match:
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
         self._finish = _restore(state, matching)
+        hub.report(matching)
         self._spare, self._late, matching.spare, matching.late = matching.spare, matching.late, {}, []
         self.report.skipped = list(dict.fromkeys(self.report.skipped))
         self._note_differences(trees.per_rank if resized else ())

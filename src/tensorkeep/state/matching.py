@@ -16,7 +16,7 @@ from tensorkeep.compat import sharding
 from tensorkeep.devices import memory
 from tensorkeep.format import boxes, paths, tree
 from tensorkeep.format.composite import Composite
-from tensorkeep.format.notes import Sample
+from tensorkeep.format.notes import Notes, Sample
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.state import containers, leaves, names, sharded, wrappers
@@ -69,6 +69,7 @@ class Matching:
     given: Tree = field(default_factory=dict)
     # By the path that it would have been restored to: the fingerprint of each tensor that a `Trainable` left out.
     frozen: dict[str, list[Sample]] = field(default_factory=dict)
+    notes: Notes = field(default_factory=dict)
     visits: Visits = field(default_factory=Visits)
     ties: list[Tie] = field(default_factory=list)
     # All live memory that gets stored values, to see where it overlaps.

@@ -21,6 +21,7 @@ from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector, log
 from tensorkeep.state import allocate, fence, overlap, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
+from tensorkeep.state.hub.derived import Tensors
 from tensorkeep.state.match import Match
 from tensorkeep.state.matching import Tie
 from tensorkeep.state.report import Report
@@ -103,9 +104,9 @@ class Restore:
             )
             report = match.report
             for tie in match.ties:
-                if not _holds(tie, source):
+                if not _holds(tie, match.tensors):
                     report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
-            for place, other in overlap.conflicts(match.regions, source.read):
+            for place, other in overlap.conflicts(match.regions, match.tensors.read):
                 why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
                 report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
@@ -119,7 +120,7 @@ class Restore:
         with self._together():
             self.size = sum(read.into.nbytes for read in match.reads)
             self._devices = devices.holding(read.into for read in match.reads)
-            self._fill(source, match.reads, match.written)
+            self._fill(match.tensors, match.reads, match.written)
         match.finish(source.location)
         return report, states
 
@@ -186,7 +187,7 @@ class Restore:
             with self._together():
                 match.settle(spare)
 
-    def _fill(self, source: Source, reads: list[Read], live: list[torch.Tensor]) -> None:
+    def _fill(self, source: Tensors, reads: list[Read], live: list[torch.Tensor]) -> None:
         # No rank writes before all have found that the checkpoint fits them.
         self._exchange.ask(None, lambda _: None)
         fence.wait_for_all()
@@ -196,7 +197,7 @@ class Restore:
         source.read(reads)
 
 
-def _holds(tie: Tie, source: Source) -> bool:
+def _holds(tie: Tie, source: Tensors) -> bool:
     if tie.stored[0].shape != tie.stored[1].shape:
         return False
     for box in tie.boxes:

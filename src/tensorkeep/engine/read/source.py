@@ -1,10 +1,8 @@
 """What the restore pipeline reads from: one of our checkpoints, or anything that can pose as one."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.format.tree import Read
 from tensorkeep.state.match import Trees
 
 
@@ -16,8 +14,6 @@ class Source(Trees, Protocol):
 
     def generators(self, rank: int) -> dict[str, Any] | None:
         """The states of a rank's global generators, if they were stored."""
-
-    def read(self, reads: Sequence[Read]) -> None: ...
 
 
 @runtime_checkable

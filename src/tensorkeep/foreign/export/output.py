@@ -137,9 +137,15 @@ def _swap(draft: Path, path: Path, replaces: re.Pattern[str]) -> None:
     except BaseException:
         old.rename(path)
         raise
+    _move_rest(old, path, replaces)
+
+
+def _move_rest(old: Path, new: Path, replaces: re.Pattern[str]) -> None:
     for entry in list(old.iterdir()):
-        if replaces.fullmatch(entry.name) or (path / entry.name).exists():
+        if (new / entry.name).is_dir() and entry.is_dir() and not entry.is_symlink():
+            _move_rest(entry, new / entry.name, replaces)
+        elif replaces.fullmatch(entry.name) or (new / entry.name).exists():
             entry.unlink()
         else:
-            entry.rename(path / entry.name)
+            entry.rename(new / entry.name)
     old.rmdir()

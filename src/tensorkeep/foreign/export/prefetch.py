@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from tensorkeep.devices.arena import BLOCK, Slot
-from tensorkeep.engine.read.source import Source
 from tensorkeep.foreign import on_demand
 from tensorkeep.foreign.export.output import Background
 from tensorkeep.format.tree import Read, Stored
+from tensorkeep.state.hub.derived import Tensors
 
 _BATCH = 4 * BLOCK
 _ALIGNMENT = 16
@@ -52,7 +52,7 @@ def _batches(items: Iterable[OutputTensor]) -> Iterator[tuple[list[Read], list[t
 
 
 @contextmanager
-def prefetching(source: Source, items: list[OutputTensor], advance: Callable[[int], None]) -> Iterator[Feed]:
+def prefetching(source: Tensors, items: list[OutputTensor], advance: Callable[[int], None]) -> Iterator[Feed]:
     """The items must be asked for in this order."""
     for item in items:
         source.check(item.stored)

@@ -12,16 +12,17 @@ import torch
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import MismatchError
 from tensorkeep.foreign import names
-from tensorkeep.foreign.export import distributed, output, values, weights
+from tensorkeep.foreign.export import distributed, output, pretrained, values, weights
 from tensorkeep.foreign.export.archive import Archive
 from tensorkeep.foreign.export.prefetch import Feed, OutputTensor, prefetching
 from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
+from tensorkeep.state.hub.derived import Derived
 from tensorkeep.state.selection import Patterns, Selection
 from tensorkeep.storage.place import Location
 
-Target = Literal["safetensors", "hf", "torch", "dcp"]
+Target = Literal["safetensors", "hf", "peft", "torch", "dcp"]
 # Is given the number of bytes to come, and yields the call that counts them.
 Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
@@ -56,18 +57,16 @@ class Export:
             raise ValueError(f"A config and a size of shards are for the format hf, not for {self.to}")
         self._selection, self._dtype = Selection(self.only, self.skip), _float(self.dtype)
         self._limit = weights.shard_size("5GB" if self.max_shard_size is None else self.max_shard_size)
-        self._config: bytes | None = None
-        self._ties = True
-        if self.config is not None:
-            self._config, self._ties = weights.read_config(Path(self.config).expanduser(), self._dtype)
+        self._config = None if self.config is None else pretrained.read_config(Path(self.config).expanduser())
 
     def run(self, source: Source, path: Path, progress: Progress) -> None:
-        replaces = {"hf": weights.HF_FILES, "dcp": distributed.FILES}.get(self.to)
-        items, write = self._plan(source, values.with_tensors(self._select(source), self._dtype))
+        replaces = {"hf": pretrained.HF_FILES, "peft": pretrained.PEFT_FILES, "dcp": distributed.FILES}.get(self.to)
+        tensors = Derived(source)
+        items, write = self._plan(source, tensors, values.with_tensors(self._select(source), self._dtype), path)
         with (
             output.atomically(path, self.force, replaces) as draft,
             progress(sum(item.size for item in items)) as advance,
-            prefetching(source, items, advance) as feed,
+            prefetching(tensors, items, advance) as feed,
         ):
             write(draft, feed)
 
@@ -81,15 +80,21 @@ class Export:
             log.warn(f"These differed between the ranks, and rank 0's are exported: {log.some(own, 5)}.")
         return stored
 
-    def _plan(self, source: Source, chosen: Tree) -> tuple[list[OutputTensor], Callable[[Path, Feed], None]]:
+    def _plan(
+        self, source: Source, tensors: Derived, chosen: Tree, path: Path
+    ) -> tuple[list[OutputTensor], Callable[[Path, Feed], None]]:
         """The tensors in the order that they are written, and the call that writes everything."""
         if self.to == "safetensors":
             named = weights.ordered(weights.all_tensors(chosen))
             return list(named.values()), lambda path, feed: weights.write_file(path, named, feed)
-        if self.to == "hf":
-            files = weights.shards(weights.one_model(chosen, self._ties), self._limit)
+        if self.to in ("hf", "peft"):
+            model = pretrained.Model(source, tensors, chosen, self.to, self._selection)
+            if self.to == "hf":
+                files, others = model.for_transformers(self._config, path, self._dtype, self._limit)
+            else:
+                files, others = model.for_peft()
             items = [item for named in files.values() for item in named.values()]
-            return items, lambda path, feed: weights.write_folder(path, files, self._config, feed)
+            return items, partial(weights.write_folder, files, others)
         simple = values.simplified(chosen, source)
         if self.to == "dcp":
             folder = distributed.DcpFolder(distributed.without_entries(simple, source.tree()))

@@ -7,8 +7,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tensorkeep.errors import MismatchError, UnsupportedError
 from tensorkeep.foreign.export.output import new_file
 from tensorkeep.foreign.export.prefetch import Feed, OutputTensor
@@ -17,12 +15,10 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 from tensorkeep.state.kinds import subclass
+from tensorkeep.storage.local import LocalStore
 
 Named = dict[str, OutputTensor]
 
-CONFIG = "config.json"
-# What `from_pretrained` could take for the weights.
-HF_FILES = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -80,32 +76,13 @@ def all_tensors(values: Tree) -> Named:
     return _named(values, ())
 
 
-def one_model(values: Tree, ties: bool) -> Named:
-    """With `ties`, a tied weight has only its first name, as `save_pretrained` leaves it."""
+def one_model(values: Tree, to: str) -> tuple[Keys, Named]:
     modules = dict(_modules(values))
     chosen = list(modules) if len(modules) < 2 else [keys for keys in modules if keys[-1] == "model"]
     if len(chosen) != 1:
         have = f"has {log.some([paths.join(keys) for keys in modules])}" if modules else "has none"
-        raise MismatchError(f"hf holds one model, and the selection {have}. Pick one with --only (only=).")
-    named = _named(modules[chosen[0]], chosen[0])
-    first = {item: name for name, item in reversed(named.items())}
-    return {name: item for name, item in named.items() if first[item] == name or not ties}
-
-
-def read_config(path: Path, dtype: torch.dtype | None) -> tuple[bytes, bool]:
-    """The config to put beside the weights, and whether the model that it describes ties them."""
-    path = path / CONFIG if path.is_dir() else path
-    try:
-        config = json.loads(text := path.read_text("utf-8-sig"))
-        if not isinstance(config, dict):
-            raise ValueError("it is no JSON object")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot use {path} as the model's config: {error}") from None
-    # `from_pretrained` makes the model in the dtype that the config names.
-    name = None if dtype is None else dtypes.NAMES[dtype]
-    if stale := [key for key in ("dtype", "torch_dtype") if name and config.get(key, name) != name]:
-        text = json.dumps(config | dict.fromkeys(stale, name), indent=2) + "\n"
-    return text.encode(), config.get("tie_word_embeddings") is not False
+        raise MismatchError(f"{to} holds one model, and the selection {have}. Pick one with --only (only=).")
+    return chosen[0], _named(modules[chosen[0]], chosen[0])
 
 
 def ordered(named: Named) -> Named:
@@ -134,16 +111,25 @@ def write_file(path: Path, named: Named, feed: Feed) -> None:
             feed(item, file.write)
 
 
-def write_folder(folder: Path, files: dict[str, Named], config: bytes | None, feed: Feed) -> None:
-    for name, named in files.items():
+def index(files: dict[str, Named]) -> dict[str, bytes]:
+    """The file that lists the shards, if there are several."""
+    found = {
+        "metadata": {"total_size": sum(item.size for named in files.values() for item in named.values())},
+        "weight_map": {key: name for name, named in files.items() for key in named},
+    }
+    text = json.dumps(found, indent=2, sort_keys=True) + "\n"
+    return {"model.safetensors.index.json": text.encode()} if len(files) > 1 else {}
+
+
+def write_folder(weights: dict[str, Named], others: dict[str, bytes], folder: Path, feed: Feed) -> None:
+    """Both are by a file's path within the folder."""
+    inner = {(folder / name).parent for name in (*weights, *others)} - {folder}
+    for path in inner:
+        path.mkdir()
+    for name, named in weights.items():
         write_file(folder / name, named, feed)
-    if len(files) > 1:
-        index = {
-            "metadata": {"total_size": sum(item.size for named in files.values() for item in named.values())},
-            "weight_map": {key: name for name, named in files.items() for key in named},
-        }
-        with new_file(folder / "model.safetensors.index.json") as file:
-            file.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
-    if config is not None:
-        with new_file(folder / CONFIG) as file:
-            file.write(config)
+    for name, data in others.items():
+        with new_file(folder / name) as file:
+            file.write(data)
+    for path in inner:
+        LocalStore(path).sync()

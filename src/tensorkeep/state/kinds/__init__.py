@@ -14,6 +14,7 @@ from tensorkeep.state.kinds.generator import GeneratorKind
 from tensorkeep.state.kinds.kind import Kind
 from tensorkeep.state.kinds.loader import BareLoaderKind, LoaderKind
 from tensorkeep.state.kinds.module import ModuleKind
+from tensorkeep.state.kinds.noted import NotedKind
 from tensorkeep.state.kinds.omega import OmegaConfKind
 from tensorkeep.state.kinds.optimizer import OptimizerKind
 from tensorkeep.state.kinds.per_rank import PerRankKind
@@ -24,6 +25,7 @@ from tensorkeep.state.kinds.scheduler import SchedulerKind
 from tensorkeep.state.kinds.sharded import ShardedKind
 from tensorkeep.state.kinds.stateful import StatefulKind
 from tensorkeep.state.kinds.tensor import TensorKind
+from tensorkeep.state.kinds.tokenizer import TokenizerKind
 from tensorkeep.state.kinds.trainable import TrainableKind
 
 # The first that matches counts, so a special kind stands above the general one.
@@ -35,6 +37,8 @@ KINDS: list[Kind] = [
     PerRankKind(),
     ConfigKind(),
     TrainableKind(),
+    TokenizerKind(),
+    NotedKind(),
     OmegaConfKind(),
     DeepSpeedKind(),
     ModuleKind(),

@@ -18,6 +18,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.runtime import log
 from tensorkeep.state import frozen, leaves, sharded, wrappers
+from tensorkeep.state.hub import describe, restoring
 from tensorkeep.state.kinds import bitsandbytes, rehearsal
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.kinds.tensor import has_memory, initialize, sizes
@@ -49,6 +50,8 @@ class ModuleKind(Kind):
         if view.values and all(map(nn.parameter.is_lazy, view.values.values())):
             raise UnsupportedError(f"{paths.join(keys)} is not initialised yet. Run the lazy module once.")
         capture.leaves.buffers.update(id(b) for _, part in view.parts for b in modules.buffers(part).values())
+        if described := describe.fields(view):
+            capture.note(keys, **described)
         values = frozen.to_store(view, keys, capture)
         ids = list(map(id, values.values()))
         uses = [list(map(s.__contains__, ids)) for s in (capture.trained, capture.deferred, capture.leaves.buffers)]
@@ -155,6 +158,8 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
             _note_ignored(
                 module, {key: handed[key] for key in ignored if key in handed and key in live}, keys, matching
             )
+        if device := _device(view, matching):
+            restoring.compute_buffers(view, device)
         _warn_of_meta(view, keys)
         return module
 
