@@ -1,8 +1,10 @@
 import importlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tensorkeep.compat.fit_loop import POINTS, FitLoop
 from tensorkeep.compat.lightning import build, migrate
 
 pytestmark = pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
@@ -22,3 +24,14 @@ def test_a_module_is_built_from_hyperparameters_arguments_and_state(package):
     checkpoint = {"hyper_parameters": {"size": 2}, "state_dict": {"weight": torch.ones(2)}}
     built = build(importlib.import_module(f"{package}.core.saving"), Module, checkpoint, True, {"name": "given"})
     assert (built.weight.tolist(), built.name) == ([1, 1], "given")
+
+
+def test_the_fit_loop_has_every_method_that_is_followed(package):
+    loop = importlib.import_module(package).Trainer(accelerator="cpu", logger=False).fit_loop
+    follower = SimpleNamespace(**{point: lambda original, point=point: point for point in POINTS})
+    before = set(vars(loop)), set(vars(loop.epoch_loop))
+
+    with FitLoop(loop).followed_by(follower):
+        assert (loop.on_advance_end(), loop.epoch_loop.val_loop.run()) == ("end_epoch", "validate")
+
+    assert (set(vars(loop)), set(vars(loop.epoch_loop))) == before

@@ -2,10 +2,12 @@ import enum
 from argparse import Namespace
 from dataclasses import dataclass
 
+import attrs
 import lightning
 import pytest
 import pytorch_lightning
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from typer.testing import CliRunner
 
@@ -105,3 +107,47 @@ def test_the_pytorch_lightning_package_takes_the_plug_in_too(root):
     module = OldStyle(3)
     save(pytorch_lightning.Trainer(accelerator="cpu", plugins=[CheckpointIO()], logger=False), module, root / "a.ckpt")
     assert_same(load_from_checkpoint(OldStyle, root / "a.ckpt").state_dict(), module.state_dict())
+
+
+class WithConfig(lightning.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+class AllConfig(lightning.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+
+
+@pytest.mark.parametrize("kind", [WithConfig, AllConfig])
+def test_omegaconf_comes_back_as_it_does_without_the_plug_in(root, kind):
+    config = OmegaConf.create({"lr": 0.1, "same": "${lr}", "inner": {"dir": "${hydra:run.dir}", "sizes": [1, "???"]}})
+    save(trainer(root, 1, ours=False), kind(config), root / "theirs.ckpt")
+    save(trainer(root, 1), kind(config), root / "ours.ckpt")
+
+    theirs = kind.load_from_checkpoint(root / "theirs.ckpt", weights_only=False).hparams
+    ours = load_from_checkpoint(kind, root / "ours.ckpt").hparams
+
+    assert (type(ours), repr(ours)) == (type(theirs), repr(theirs))
+    config = ours.config if kind is WithConfig else ours
+    assert (OmegaConf.is_dict(config), OmegaConf.is_list(config.inner.sizes), config.same) == (True, True, 0.1)
+
+
+@attrs.define
+class Sizes:
+    width: int
+
+
+class WithAttrs(lightning.LightningModule):
+    def __init__(self, config: Sizes):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_a_record_never_comes_back_as_a_dict(root):
+    save(trainer(root, 1), WithAttrs(Sizes(3)), root / "a.ckpt")
+    assert load_from_checkpoint(WithAttrs, root / "a.ckpt").hparams.config == Sizes(3)
+    with pytest.raises(tk.MismatchError, match="types back: config"):
+        load_from_checkpoint(WithConfig, root / "a.ckpt")

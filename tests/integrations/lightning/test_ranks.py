@@ -8,10 +8,14 @@ from lightning import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.integrations.lightning import CheckpointIO, load_from_checkpoint
+from tensorkeep.integrations.lightning._places import gather
 from tensorkeep.storage.local import LocalStore
+from tests.data.parts import Noisy
+from tests.integrations.lightning import test_resume
 from tests.integrations.lightning.parts import Net, fit, names, values
 from tests.launch import launch, outcome
 from tests.training import assert_same, frozen, make_state
@@ -38,6 +42,28 @@ def trainer_resumes_a_sharded_optimizer(folder):
     dist.barrier()
     assert_same(values(fit(folder / "run", 4, Net(seed=1, sharded=True), "last", **options)), whole)
     return consolidated
+
+
+def trainer_resumes_in_mid_epoch(folder):
+    def run(wrap, path=None, **options):
+        def model():
+            return test_resume.Model(lambda: wrap(DataLoader(Noisy(16), 2, shuffle=True)))
+
+        ranks = {"devices": 2, "strategy": "ddp", "plugins": [LightningEnvironment()], "max_epochs": 2}
+        return test_resume.fit(model, path, seed=dist.get_rank() + 2 * bool(path), **ranks, **options)[1]
+
+    for name, wrap in {"bare": lambda loader: loader, "wrapped": tk.resumable}.items():
+        saver = test_resume.SaveAt(folder / name, "on_train_batch_end")
+        wanted = run(wrap, callbacks=[saver])
+        for path, done in list(saver.saved.items())[1::4]:
+            assert run(wrap, path) == wanted[done:]
+    return wanted
+
+
+def rank_0_does_not_wait_for_ever_and_takes_large_places(_):
+    large = bytes([dist.get_rank()]) * 9_000_000
+    alone = None if dist.get_rank() else gather(b"own", "alone", 0.1)
+    return alone, [(place[-1], len(place)) for place in gather(large, "large", 120)]
 
 
 def step(fabric, state):
@@ -114,6 +140,8 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     cases = [
         trainer_resumes_a_sharded_optimizer,
+        trainer_resumes_in_mid_epoch,
+        rank_0_does_not_wait_for_ever_and_takes_large_places,
         fabric_loads_on_every_rank_right_after_a_save,
         fabric_shards_are_entries_of_a_checkpointer,
         fabric_fsdp_resumes_through_a_checkpointer,
@@ -123,6 +151,23 @@ def ranks(tmp_path_factory):
 
 def test_launched_ranks_resume_bit_for_bit_with_consolidated_optimizer_state(ranks):
     assert outcome(ranks[1]["trainer_resumes_a_sharded_optimizer"]) == [4, 4]
+
+
+def test_each_rank_resumes_in_mid_epoch_with_its_own_generators_and_share_of_the_data(ranks):
+    first, second = outcome(ranks[1]["trainer_resumes_in_mid_epoch"])
+    assert first[1] != second[1] and first[-1] == second[-1]
+    assert first[5] == ("validation", 4)
+
+
+def test_a_save_goes_on_without_a_rank_that_does_not_come(ranks):
+    first, _ = outcome(ranks[1]["rank_0_does_not_wait_for_ever_and_takes_large_places"])
+    assert first == ([b"own", None], [(0, 9_000_000), (1, 9_000_000)])
+
+
+def test_one_rank_goes_on_from_the_checkpoint_of_two_with_a_warning(ranks):
+    with pytest.warns(tk.CheckpointWarning, match="2 ranks saved it"):
+        trainer, log = test_resume.fit(test_resume.over(16, 2), ranks[0] / "bare/1.ckpt", max_epochs=1)
+    assert (log[0][:2], trainer.global_step) == ((0, 2), 8)
 
 
 def test_fabric_loads_on_every_rank_right_after_a_save(ranks):
@@ -151,3 +196,4 @@ def test_spawned_ranks_save_and_hand_the_weights_back(root, monkeypatch):
     assert_same(stored["state_dict"], module.state_dict())
     assert not torch.equal(module.layers[0].weight, Net().layers[0].weight)
     assert len(stored["optimizer_states"][0]["state"]) == 4
+    assert [type(place) for place in stored["loops"]["fit_loop"]["state_dict"]["tensorkeep"]] == [bytes, bytes]

@@ -31,6 +31,7 @@ def test_the_plug_in_gives_back_the_dict_that_lightning_itself_would(root):
     shutil.rmtree(root)
     fit(root, 2)
     ours = CheckpointIO().load_checkpoint(root / "last.ckpt")
+    del ours["loops"]["fit_loop"]["state_dict"]["tensorkeep"]
     assert_same(ours, theirs)
     assert ours["state_dict"]._metadata == theirs["state_dict"]._metadata
 

@@ -13,12 +13,11 @@ from tensorkeep.compat import lightning
 from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.lightning import _paths
 from tensorkeep.integrations.lightning._contents import RECORD
+from tensorkeep.integrations.lightning._fit import PACKAGES
 from tensorkeep.integrations.lightning._plugin import read
 from tensorkeep.storage.place import Location
 
 Module = TypeVar("Module")
-
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def load_from_checkpoint(
@@ -61,7 +60,7 @@ def load_from_checkpoint(
     if (path and checkpoint_path) or not (path := path or checkpoint_path):
         raise TypeError("Name one checkpoint: load_from_checkpoint(MyModule, path).")
     lineage = [base.__module__ for base in inspect.getmro(cls)] if isinstance(cls, type) else []
-    package = next((name for name in _PACKAGES if any(f"{name}.core." in module for module in lineage)), None)
+    package = next((name for name in PACKAGES if any(f"{name}.core." in module for module in lineage)), None)
     if package is None:
         raise TypeError(f"The first argument is a LightningModule or LightningDataModule class, not {cls!r}.")
     kind: Any = cls

@@ -14,7 +14,7 @@ from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.format.manifest import Label
-from tensorkeep.integrations.lightning import _contents, _paths, _progress
+from tensorkeep.integrations.lightning import _contents, _fit, _paths, _progress
 from tensorkeep.integrations.lightning._contents import Kinds
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
@@ -35,6 +35,9 @@ _BEFORE_REQUEUE = "hpc_ckpt_"
 class CheckpointIO(plugins.CheckpointIO):
     """A plug-in that writes each `.ckpt` as a tensorkeep folder, in the background. It reads `.ckpt` files too.
 
+    A `Trainer` that has it also saves the generators and the training loaders' positions of every rank, so that `fit`
+    resumes bit for bit.
+
     Lightning calls it from the training thread. `LightningModule.load_from_checkpoint` asks no plug-in: use
     `load_from_checkpoint` of this module.
 
@@ -53,6 +56,12 @@ class CheckpointIO(plugins.CheckpointIO):
         # The `pytorch_lightning` package has a twin of the base class.
         if twin := sys.modules.get("lightning_fabric.plugins"):
             twin.CheckpointIO.register(type(self))
+        _fit.follow_trainers_with(CheckpointIO)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A spawned rank gets the plug-in by pickle.
+        vars(self).update(state)
+        _fit.follow_trainers_with(CheckpointIO)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         """Take a snapshot and return. A failure is raised by the next call, or when the `Trainer` ends.
