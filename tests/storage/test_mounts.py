@@ -92,6 +92,14 @@ def test_a_root_that_is_stale_as_a_whole_is_no_fresh_start(root, monkeypatch):
         tk.Checkpointer(root, weights()).restore()
 
 
+def test_nor_is_one_that_is_listed_as_empty_for_a_moment(root, monkeypatch):
+    fill(root, [1])
+    (empty := root.parent / "empty").mkdir()
+    scandir, lies = os.scandir, [empty, empty]
+    monkeypatch.setattr(os, "scandir", lambda path: scandir(lies.pop() if lies else path))
+    assert resumed(root) == 1 and not lies
+
+
 @pytest.mark.server
 @pytest.mark.parametrize("keep", [1, 5])
 def test_pruning_from_another_mount_leaves_a_save_in_flight_whole(s3fs_mounts, keep):

@@ -78,7 +78,7 @@ def minio(scratch: Path, scheduler: Scheduler) -> Iterator[Site]:
 @contextmanager
 def two_mounts(scratch: Path, scheduler: Scheduler, is_cached: bool = False) -> Iterator[Site]:
     """Each mount has locks of its own. The first writer is alone on one of them."""
-    options = [] if is_cached else ["max_stat_cache_size=0", "stat_cache_expire=0", "disable_negative_cache"]
+    options = [] if is_cached else ["stat_cache_expire=0", "disable_negative_cache"]
     with (
         server.serve(scratch) as running,
         mounts.s3fs(running, scratch / "one", *options) as one,

@@ -190,11 +190,12 @@ def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[
     """The only checkpoint may be pruned for a newer one between a listing and the reading, time after time.
 
     So the root has none only once two readings in a row find none, and its folders have stayed the same around both.
+    That holds for an empty listing too, which a mount may give by mistake.
     """
     listed, steady = set(folders), 0
     while True:
         found = read(root, listed, known)
-        if found.records or not found.uncommitted:
+        if found.records or (listed and not found.uncommitted):
             return found
         earlier, listed = listed, set(root.list().folders)
         steady = steady + 1 if listed == earlier else 0
