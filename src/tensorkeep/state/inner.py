@@ -16,7 +16,7 @@ from tensorkeep.format import subclass
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.state import sharded
-from tensorkeep.state.sharded import Sharded, Split
+from tensorkeep.state.sharded import GlobalTensor, Split
 
 # Code books and the scales of activations are whole in every shard.
 _IS_TABLE = re.compile(r"map|table|codebook|(^|\.)act_")
@@ -31,7 +31,7 @@ def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def take_apart(tensor: torch.Tensor, path: str) -> Composite:
-    """Each part is a tensor, or a `Sharded` where it has a place in the whole."""
+    """Each part is a tensor, or a `GlobalTensor` where it has a place in the whole."""
     about, found = subclass.flatten(sharding.local(tensor), path)
     if not sharding.is_dtensor(tensor):
         return Composite("subclass", about | {"mesh": None, "bound": []}, found)
@@ -50,7 +50,7 @@ def take_apart(tensor: torch.Tensor, path: str) -> Composite:
             continue
         mine = Box(tuple(at if dim in cuts else 0 for dim, at in enumerate(scaled[1])), size)
         # A shorter shard may be no subclass at all. Boxes without a rule are checked to add up.
-        placed[name] = Sharded(
+        placed[name] = GlobalTensor(
             scaled[0], part.dtype, [(mine, part)] if part.numel() else [], split if is_even else None
         )
     mesh = xxhash.xxh3_64_hexdigest(repr(split).encode()) if cuts else None

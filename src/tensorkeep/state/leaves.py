@@ -19,7 +19,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import OnDemand
 from tensorkeep.format.values import Ref
 from tensorkeep.state import inner, sharded
-from tensorkeep.state.sharded import Sharded, Shards, Split
+from tensorkeep.state.sharded import GlobalTensor, Shards, Split
 from tensorkeep.state.weights import Watch
 
 # Smaller tensors cost nothing to copy at once, and include counters that code changes outside `step()`.
@@ -101,14 +101,14 @@ class Leaves:
         self._parent: tuple[Keys, str] = (), ""
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
-        """A reference to the leaf of a tensor or `Sharded`. A tensor that is not dense is left to the value codec."""
-        if not (is_whole := type(value) in sharding.PLAIN and not value.is_nested) and not isinstance(value, Sharded):
+        """A reference to the leaf of a tensor or `GlobalTensor`. A tensor that is not dense is left to the value codec."""
+        if not (is_whole := type(value) in sharding.PLAIN and not value.is_nested) and not isinstance(value, GlobalTensor):
             check_form(value, keys)
             if nn.parameter.is_lazy(value) or inner.has_inner(value):
                 self.version = 2
                 return self._add_parts(value, keys, use, deferred)
             is_whole = not sharding.is_dtensor(value)
-        if type(value) is not Sharded and not is_dense(value):
+        if type(value) is not GlobalTensor and not is_dense(value):
             return value
         address = value.data_ptr() if is_whole else 0
         identity: Hashable = address or -id(value)
@@ -133,7 +133,7 @@ class Leaves:
         elif is_per_rank:
             raise UnsupportedError(f"{name} is sharded over ranks, so it cannot also be in a PerRank.")
         else:
-            parts = value if isinstance(value, Sharded) else sharded.of_dtensor(value, name)
+            parts = value if isinstance(value, GlobalTensor) else sharded.of_dtensor(value, name)
             role, split, shards, shape = Role.SHARDED, parts.split, parts.shards, parts.shape
             size = _size(shards, keys)
         deferred = deferred and size >= _DEFER_FROM

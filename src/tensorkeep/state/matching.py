@@ -31,7 +31,7 @@ from tensorkeep.state.overlap import Region
 from tensorkeep.state.report import Report
 from tensorkeep.state.resizing import Resizing
 from tensorkeep.state.selection import HOLE, Selection
-from tensorkeep.state.sharded import Sharded, Shards
+from tensorkeep.state.sharded import GlobalTensor, Shards
 from tensorkeep.state.survey import Survey
 from tensorkeep.state.visits import Visits
 
@@ -204,10 +204,10 @@ class Matching:
         self.report.matched += 1
         return self.allocator.value(node, self.device or device or CPU)
 
-    def fill(self, live: torch.Tensor | Sharded, stored: Stored, keys: Keys) -> None:
+    def fill(self, live: torch.Tensor | GlobalTensor, stored: Stored, keys: Keys) -> None:
         """Read `stored` straight into the memory of `live`. If their shapes differ, the part that both have."""
         parts = sharded.of_dtensor(live, paths.join(keys)) if sharding.is_dtensor(live) else live
-        if isinstance(parts, Sharded):
+        if isinstance(parts, GlobalTensor):
             identity: Hashable = id(live)
             shards = parts.shards
         else:
@@ -244,7 +244,7 @@ class Matching:
         """Two stored tensors of one shape are meant for one live object, and must be equal."""
         self.ties.append(Tie(places, stored, [boxes.whole(stored[0].shape)]))
 
-    def fits(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> bool:
+    def fits(self, live: torch.Tensor | GlobalTensor, stored: Any, keys: Keys) -> bool:
         """Whether `stored` can go into `live`. Reports why not, or what would be lost."""
         if not isinstance(stored, Stored) or stored.shape != tuple(live.shape):
             if not self.resizes(live, stored, keys):
@@ -265,7 +265,7 @@ class Matching:
         self.report.matched += 1
         return True
 
-    def resizes(self, live: torch.Tensor | Sharded, stored: Any, keys: Keys) -> bool:
+    def resizes(self, live: torch.Tensor | GlobalTensor, stored: Any, keys: Keys) -> bool:
         """Whether `stored` has another size than `live`, and `resize` allows for that."""
         if not isinstance(stored, Stored) or stored.shape == live.shape or len(stored.shape) != len(live.shape):
             return False
@@ -301,12 +301,12 @@ class Matching:
                 self.note(place, f"differed between the ranks that saved it, and this rank has rank {ranks[0]}'s")
 
 
-def _differs_in_rows(live: torch.Tensor | Sharded, stored: Any) -> bool:
+def _differs_in_rows(live: torch.Tensor | GlobalTensor, stored: Any) -> bool:
     return isinstance(stored, Stored) and len(stored.shape) == len(live.shape) and stored.shape[1:] == live.shape[1:]
 
 
 def _shape(live: Any) -> boxes.Shape | None:
-    is_known = not torch.nn.parameter.is_lazy(live) and isinstance(live, torch.Tensor | Sharded)
+    is_known = not torch.nn.parameter.is_lazy(live) and isinstance(live, torch.Tensor | GlobalTensor)
     return tuple(live.shape) if is_known else None
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from tensorkeep.compat import modules, sharding
 from tensorkeep.compat.sharding import Window, local
 from tensorkeep.state import wrappers
-from tensorkeep.state.sharded import Sharded, of_window
+from tensorkeep.state.sharded import GlobalTensor, of_window
 
 
 class Original(NamedTuple):
@@ -19,7 +19,7 @@ class Original(NamedTuple):
 
     # The modules and attribute names that it had: more than one if it was tied.
     places: list[tuple[nn.Module, str]]
-    value: Sharded
+    value: GlobalTensor
     # What an optimizer is given in its stead, and where in that it lies.
     parameter: torch.Tensor
     window: Window

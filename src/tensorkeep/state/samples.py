@@ -12,14 +12,14 @@ from tensorkeep.format import boxes, dtypes, notes
 from tensorkeep.format.boxes import Box
 from tensorkeep.format.notes import Sample
 from tensorkeep.state import inner, leaves, sharded
-from tensorkeep.state.sharded import Sharded
+from tensorkeep.state.sharded import GlobalTensor
 
 _DTYPES = {name: dtype for dtype, name in dtypes.NAMES.items()}
 
 
-def parts(value: Any) -> list[Sharded]:
+def parts(value: Any) -> list[GlobalTensor]:
     """The dense tensors that a value consists of, each with the boxes that this rank has data for."""
-    if isinstance(value, Sharded):
+    if isinstance(value, GlobalTensor):
         return [value]
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return []
@@ -29,9 +29,9 @@ def parts(value: Any) -> list[Sharded]:
         return []
     if sharding.is_dtensor(value):
         whole = sharded.of_dtensor(value, "A frozen tensor")
-        return [Sharded(whole.shape, whole.dtype, [] if value.is_meta else whole.shards)]
+        return [GlobalTensor(whole.shape, whole.dtype, [] if value.is_meta else whole.shards)]
     shape = tuple(value.shape)
-    return [Sharded(shape, value.dtype, [(boxes.whole(shape), value)] if value.data_ptr() else [])]
+    return [GlobalTensor(shape, value.dtype, [(boxes.whole(shape), value)] if value.data_ptr() else [])]
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def take(values: dict[str, Any]) -> dict[str, list[Sample]]:
             picked.setdefault(tensor.device, []).append(few.view(torch.uint8))
     data = {device: iter(torch.cat(items).cpu().numpy().tobytes()) for device, items in picked.items()}
 
-    def sample(part: Sharded) -> Sample:
+    def sample(part: GlobalTensor) -> Sample:
         if not part.shards:
             return Sample(dtypes.NAMES[part.dtype], part.shape, None, b"")
         box, tensor = part.shards[0]
@@ -57,7 +57,7 @@ def take(values: dict[str, Any]) -> dict[str, list[Sample]]:
 
 
 @torch.no_grad()
-def fits(sample: Sample, live: Sharded) -> bool:
+def fits(sample: Sample, live: GlobalTensor) -> bool:
     """Whether the sampled elements that this rank holds are the same, in the lesser precision of the two."""
     dtype, box = _DTYPES.get(sample.dtype), sample.box
     if dtype is None or sample.shape != live.shape:

@@ -28,7 +28,7 @@ class Split:
 
 
 @dataclass(frozen=True, eq=False)
-class Sharded:
+class GlobalTensor:
     """A global tensor, as views of the boxes that this rank has. Without `split` the boxes follow no rule."""
 
     shape: Shape
@@ -37,12 +37,12 @@ class Sharded:
     split: Split | None = None
 
 
-def of_window(window: Window, flat: torch.Tensor) -> Sharded:
+def of_window(window: Window, flat: torch.Tensor) -> GlobalTensor:
     flat, shards, at = flat.detach().view(-1), [], window.offset
     for box in boxes.whole(window.shape).runs(window.start, window.start + window.count):
         shards.append((box, flat[at : at + box.volume].view(box.size)))
         at += box.volume
-    return Sharded(window.shape, flat.dtype, shards)
+    return GlobalTensor(window.shape, flat.dtype, shards)
 
 
 def within(shards: Shards, shape: Shape) -> Shards:
@@ -56,12 +56,12 @@ def mesh_device(tensor: Any) -> torch.device:
     return torch.device(tensor.device_mesh.device_type if tensor.is_meta else tensor.device)
 
 
-def of_dtensor(tensor: Any, path: str) -> Sharded:
+def of_dtensor(tensor: Any, path: str) -> GlobalTensor:
     shape, part = tuple(tensor.shape), local(tensor)
     mesh, coordinate = _describe(tensor.device_mesh)
     split = Split(mesh, _cuts(tensor.placements, mesh, path))
     if coordinate is None:
-        return Sharded(shape, tensor.dtype, [], split)
+        return GlobalTensor(shape, tensor.dtype, [], split)
     box = boxes.whole(shape)
     for axis, dim in split.cuts:
         box = boxes.cut(box, dim, mesh.shape[axis], coordinate[axis])
@@ -70,7 +70,7 @@ def of_dtensor(tensor: Any, path: str) -> Sharded:
             f"{path} has a local shard of {list(part.shape)} where its placements {tensor.placements} give "
             f"{list(box.size)}. Redistribute it to the layout that distribute_tensor() makes."
         )
-    return Sharded(shape, tensor.dtype, [(box, part)] if box.volume else [], split)
+    return GlobalTensor(shape, tensor.dtype, [(box, part)] if box.volume else [], split)
 
 
 def _describe(device_mesh: Any) -> tuple[Mesh, Any]:

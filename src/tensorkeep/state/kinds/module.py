@@ -24,7 +24,7 @@ from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.kinds.tensor import has_memory, initialize, sizes
 from tensorkeep.state.leaves import tie_key
 from tensorkeep.state.modules import ModuleView
-from tensorkeep.state.sharded import Sharded
+from tensorkeep.state.sharded import GlobalTensor
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
@@ -124,7 +124,7 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
     for key, value in live.items():
         if key not in stored or key in finishes:
             continue
-        place, is_tensor = (*keys, key), isinstance(value, torch.Tensor | Sharded)
+        place, is_tensor = (*keys, key), isinstance(value, torch.Tensor | GlobalTensor)
         if not is_tensor or key.endswith(modules.EXTRA_STATE) or (key in scales and bitsandbytes.is_packed(key)):
             finishes[key] = matching.rebuild(value, stored[key], place)
         elif key in apart:
@@ -134,7 +134,7 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
     if scales:
         bitsandbytes.check(view, stored, keys, matching.report.problems)
     # Some tools store a tied tensor under just one of its names.
-    restored = {id(live[key]) for key in finishes if isinstance(live.get(key), torch.Tensor | Sharded)}
+    restored = {id(live[key]) for key in finishes if isinstance(live.get(key), torch.Tensor | GlobalTensor)}
     for key in missing:
         if id(live[key]) not in restored or matching.selection.excludes(paths.join((*keys, key))):
             matching.absent((*keys, key))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.format.paths import Keys
 from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.leaves import Motion, Role, Use
-from tensorkeep.state.sharded import Sharded
+from tensorkeep.state.sharded import GlobalTensor
 from tensorkeep.state.weights import Watch
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class ShardedKind(Kind):
     is_filled = True
 
     def matches(self, value: Any) -> bool:
-        return isinstance(value, Sharded)
+        return isinstance(value, GlobalTensor)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         return capture.leaves.add(value, keys, _USE, id(value) in capture.deferred)
