@@ -26,6 +26,8 @@ REST = [
     "foreign/test_samples.py",
     "foreign/test_tools.py",
     "peers/test_replicas.py",
+    "ranks/test_against_dcp.py",
+    "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
     "*/test_*gpt2.py",
     "test_benchmarks.py",

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tensorkeep.run.keep import Best, Last, MultipleOf
     from tensorkeep.state.kinds.config import Config
     from tensorkeep.state.kinds.trainable import Trainable
+    from tensorkeep.state.sharded import Sharded
     from tensorkeep.state.wrappers import PerRank
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Preempted",
     "RankError",
     "Restored",
+    "Sharded",
     "StorageError",
     "Trainable",
     "UnsupportedError",
@@ -73,6 +75,7 @@ _HOMES = {
     "data": ("resumable",),
     "state.kinds.config": ("Config",),
     "state.kinds.trainable": ("Trainable",),
+    "state.sharded": ("Sharded",),
     "state.wrappers": ("PerRank",),
 }
 

@@ -27,6 +27,19 @@ def a_dtensor_still_has_its_local_part(folder):
     assert list(map(sharding.is_box, (Shard(0), _StridedShard(0, split_factor=2), Replicate()))) == [True, True, False]
 
 
+def sharded_tensors_still_list_their_shards(folder):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
+
+    offset = [2 * torch.distributed.get_rank()]
+    made = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4)
+    local = LocalShardsWrapper([torch.ones(2)], [offset])
+
+    for tensor in (made, DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(0)])):
+        assert [(list(at), part.tolist()) for at, part in sharding.listed_shards(tensor)] == [(offset, [1, 1])]
+
+
 def fsdp1_still_says_where_its_parameters_lie(folder):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -51,7 +64,11 @@ def fsdp1_still_says_where_its_parameters_lie(folder):
         assert not gathered.size()
 
 
-CASES = [a_dtensor_still_has_its_local_part, fsdp1_still_says_where_its_parameters_lie]
+CASES = [
+    a_dtensor_still_has_its_local_part,
+    sharded_tensors_still_list_their_shards,
+    fsdp1_still_says_where_its_parameters_lie,
+]
 
 
 @pytest.fixture(scope="module")

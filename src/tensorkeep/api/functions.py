@@ -10,10 +10,11 @@ from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.read import restore as restoring
 from tensorkeep.engine.read.restore import RestoreOptions
 from tensorkeep.engine.write.save import SaveOptions
+from tensorkeep.format import paths, tree
 from tensorkeep.ranks.group import Group, Ranks
 from tensorkeep.run.choose import Which
 from tensorkeep.run.label import label
-from tensorkeep.runtime import interrupts
+from tensorkeep.runtime import interrupts, log
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import observer, reading
 from tensorkeep.session.destinations import Folder
@@ -25,6 +26,7 @@ from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
 from tensorkeep.state.match import all_values
+from tensorkeep.state.matching import may_be_a_shard
 from tensorkeep.state.selection import Patterns, Rename
 from tensorkeep.storage.place import Location
 
@@ -230,6 +232,11 @@ def load(
         source, selection = reader.open(), options.selection()
         stored, _ = selection.apply(all_values(source))
         selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
+        if own := [paths.join(keys) for keys, leaf in tree.leaves(stored) if may_be_a_shard(leaf, keys)]:
+            log.warn(
+                f"These differed between the ranks that saved {reader.path}, and only the first rank's are loaded: "
+                f"{log.some(own)}. If each rank has a part of one tensor, save it as tk.Sharded to get the whole."
+            )
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
         observer.current.restored(place.spelling, reader, {})
         return loaded

@@ -4,7 +4,7 @@ FSDP1's own `state_dict()` gathers every layer on every rank, so its flat parame
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -51,6 +51,20 @@ def local(tensor: Any) -> torch.Tensor:
     """The memory that this rank has of `tensor`."""
     part: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return part
+
+
+def listed_shards(value: Any) -> list[tuple[Sequence[int], torch.Tensor]] | None:
+    """The offsets and local tensors of torch's `ShardedTensor`, or of a `DTensor` over `LocalShardsWrapper`."""
+    if type(value) in PLAIN:
+        return None
+    if is_dtensor(value):
+        part: Any = local(value)
+        has_list = hasattr(part, "local_offsets")
+        return list(zip(part.local_offsets(), part.local_shards(), strict=False)) if has_list else None
+    kind = getattr(sys.modules.get("torch.distributed._shard.sharded_tensor.api"), "ShardedTensorBase", None)
+    if kind is None or not isinstance(value, kind):
+        return None
+    return [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
 
 
 def is_box(placement: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tensorkeep.errors import CorruptError
-from tensorkeep.foreign import dcp, deepspeed, hub, locate, names, tensors
+from tensorkeep.foreign import dcp, deepspeed, hub, locate, megatron, names, tensors
 from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.format import tree
 from tensorkeep.format.manifest import Count
@@ -69,6 +69,9 @@ def _lightning(values: Tree) -> Tree:
 
 
 def _folder(folder: ForeignFolder) -> Contents:
+    if megatron.is_megatron(folder.listing):
+        values = megatron.read(folder)
+        return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor))
     if locate.is_dcp(folder.listing):
         return _from_values("dcp", dcp.read(folder), folder)
     entries, step = _deepspeed(folder)

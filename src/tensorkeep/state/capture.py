@@ -14,7 +14,7 @@ from tensorkeep.format import notes, paths, values
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.format.paths import Keys
 from tensorkeep.runtime import log
-from tensorkeep.state import classes, fence, stale
+from tensorkeep.state import classes, fence, megatron, stale
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.leaf_cache import LeafCache
 from tensorkeep.state.leaves import Leaf, Leaves
@@ -43,12 +43,15 @@ class Snapshot:
 
 def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCache) -> Snapshot:
     cache.begin()
-    survey = Survey(state)
+    survey = Survey(state := megatron.as_entries(state))
     stale.warn(survey)
     # A save from a closure or a hook has passed the fence already.
     walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap, cache)
     encoder = values.Encoder(walk.visit, _LIMIT)
-    encoded = encoder.encode({**state, **survey.implied} if survey.implied else state)
+    if survey.implied or survey.substitutes:
+        # The encoder does not ask about a dict or a list.
+        state = {key: survey.substitutes.get(id(entry), entry) for key, entry in {**state, **survey.implied}.items()}
+    encoded = encoder.encode(state)
     tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
     states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
     version = max(encoder.version, walk.version, walk.leaves.version)

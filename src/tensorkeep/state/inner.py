@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from tensorkeep.compat import sharding
+from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import subclass
 from tensorkeep.format.boxes import Box, Shape
 from tensorkeep.format.composite import Composite
@@ -69,6 +70,10 @@ def _layout(tensor: torch.Tensor, path: str) -> tuple[Shape, Box, Split, dict[in
     """The whole's shape, this rank's box, the split, and the number of shards along each dimension that is cut."""
     outer = sharded.of_dtensor(tensor, path)
     assert outer.split
+    if outer.split.is_uneven:
+        raise UnsupportedError(
+            f"{path} has subclasses of uneven sizes as its shards. Use distribute_tensor() to cut it."
+        )
     box = outer.shards[0][0] if outer.shards else Box((0,) * tensor.dim(), tuple(sharding.local(tensor).shape))
     cuts = Counter[int]()
     for axis, dim in outer.split.cuts:

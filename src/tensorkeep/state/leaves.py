@@ -101,8 +101,9 @@ class Leaves:
         self._parent: tuple[Keys, str] = (), ""
 
     def add(self, value: Any, keys: Keys, use: Use, deferred: bool) -> Any:
-        """A reference to the leaf of a tensor or `GlobalTensor`. A tensor that is not dense is left to the value codec."""
-        if not (is_whole := type(value) in sharding.PLAIN and not value.is_nested) and not isinstance(value, GlobalTensor):
+        """A reference to the leaf of a live or global tensor. One that is not dense is left to the value codec."""
+        is_whole = type(value) in sharding.PLAIN and not value.is_nested
+        if not is_whole and not isinstance(value, GlobalTensor):
             check_form(value, keys)
             if nn.parameter.is_lazy(value) or inner.has_inner(value):
                 self.version = 2

@@ -12,7 +12,7 @@ from tensorkeep.format.boxes import Shape
 from tensorkeep.format.notes import Notes
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.state import containers
+from tensorkeep.state import containers, megatron
 from tensorkeep.state.adapt import adapt, gather_model
 from tensorkeep.state.allocate import Allocator
 from tensorkeep.state.hub.derived import Derived
@@ -78,8 +78,10 @@ class Match:
         is_foreign: bool,
         strict: bool,
         resize: Patterns = None,
+        sizes: dict[str, dict[int, Shape]] | None = None,
     ) -> None:
         resized = trees.ranks not in (1, ranks)
+        self._given, state = state, megatron.as_entries(state)
         survey = Survey(state)
         stored, own, gather = trees.tree(), {}, partial(gather_model, survey)
         if trees.ranks > 1 and not resized:
@@ -104,6 +106,7 @@ class Match:
             for name, found in (note.frozen or {}).items()
         }
         matching.union = cache(lambda: selection.apply(all_values(trees), gather)[0] if trees.ranks > 1 else stored)
+        matching.sizes, self.uneven = sizes or {}, matching.uneven
         self.report, self.ties, self.regions = matching.report, matching.ties, matching.regions
         self.reads, self.written = matching.allocator.reads, matching.written
         self.report.skipped += left_out
@@ -146,6 +149,8 @@ class Match:
             if not self._matching.suspects:
                 raise
             report.problems, cause = self._matching.suspects, error
+        if (entries := self._matching.survey.state) is not self._given:
+            self._given.update({key: item for key, item in entries.items() if key in self._given})
         before = len(report.missing), len(report.unexpected)
         for check in () if cause else self._late:
             check()

@@ -36,6 +36,7 @@ from tensorkeep.state.survey import Survey
 from tensorkeep.state.visits import Visits
 
 DIFFERED = "differed between the ranks that saved it; every rank has rank 0's"
+BY_HAND = ". If each rank has a part of one tensor, such as some experts, that is the wrong part: wrap it in tk.Sharded"
 
 
 @dataclass
@@ -107,6 +108,10 @@ class Matching:
     suspects: dict[str, str] = field(default_factory=dict)
     # What is checked once all is restored. It adds to the report.
     late: list[Callable[[], None]] = field(default_factory=list)
+    # By the path of a `DTensor` whose shards are uneven: the sizes that the ranks have told each other, and this rank's
+    # if they have not yet.
+    sizes: dict[str, dict[int, boxes.Shape]] = field(default_factory=dict)
+    uneven: dict[str, boxes.Shape] = field(default_factory=dict)
     _filled: dict[Hashable, tuple[Stored, Keys, object]] = field(default_factory=dict)
 
     kind_of = staticmethod(kind_of)
@@ -210,6 +215,13 @@ class Matching:
         if isinstance(parts, GlobalTensor):
             identity: Hashable = id(live)
             shards = parts.shards
+            if parts.split and (sizes := self.sizes.get(paths.join(keys))):
+                shards = sharded.place_uneven(parts.split, parts.shape, shards, sizes, paths.join(keys))
+            elif parts.split and parts.split.is_uneven:
+                self.uneven[paths.join(keys)] = shards[0][0].size
+                return
+            for box, tensor in shards if sharded.differs_in_padding(parts, stored.shape) else ():
+                self.early.append(tensor.detach()[max(stored.shape[0] - box.offset[0], 0) :].zero_)
         else:
             identity, shards = tie_key(parts), [(boxes.whole(tuple(parts.shape)), parts)]
         if stored.shape != parts.shape:
@@ -246,7 +258,8 @@ class Matching:
 
     def fits(self, live: torch.Tensor | GlobalTensor, stored: Any, keys: Keys) -> bool:
         """Whether `stored` can go into `live`. Reports why not, or what would be lost."""
-        if not isinstance(stored, Stored) or stored.shape != tuple(live.shape):
+        is_padded = isinstance(stored, Stored) and sharded.differs_in_padding(live, stored.shape)
+        if not is_padded and (not isinstance(stored, Stored) or stored.shape != tuple(live.shape)):
             if not self.resizes(live, stored, keys):
                 self.refuse(keys, stored, str(list(live.shape)))
                 if _differs_in_rows(live, stored):
@@ -292,13 +305,20 @@ class Matching:
 
     def note_origin(self, stored: Stored, keys: Keys) -> None:
         if self.resized and stored.rank is not None:
-            self.note(keys, DIFFERED)
+            self.note(keys, DIFFERED + BY_HAND * may_be_a_shard(stored, keys))
 
     def note_borrowed(self, stored: Any, keys: Keys) -> None:
         """For a value that only other ranks have stored."""
         for place, leaf in tree.leaves(stored, keys):
             if ranks := [part.rank for part in tree.handles(leaf) if part.rank is not None]:
                 self.note(place, f"differed between the ranks that saved it, and this rank has rank {ranks[0]}'s")
+
+
+def may_be_a_shard(stored: Any, keys: Keys) -> bool:
+    """Whether a tensor differed between ranks, and is no count, generator's state or statistic of a normalisation."""
+    if not isinstance(stored, Stored) or stored.rank is None or not stored.shape or stored.dtype == torch.uint8:
+        return False
+    return not str(keys[-1]).endswith(("running_mean", "running_var"))
 
 
 def _differs_in_rows(live: torch.Tensor | GlobalTensor, stored: Any) -> bool:

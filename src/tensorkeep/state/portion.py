@@ -17,12 +17,11 @@ from tensorkeep.compat import modules, sharding
 from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
-from tensorkeep.state import containers, names, weights
+from tensorkeep.state import containers, names, sharded, weights
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.plain import fresh
 from tensorkeep.state.renaming import parameters, rename_parameters
 from tensorkeep.state.selection import HOLE
-from tensorkeep.state.sharded import GlobalTensor
 from tensorkeep.state.wrappers import MEMBERS
 
 if TYPE_CHECKING:
@@ -204,7 +203,7 @@ class Portion:
 
 
 def _is_sharded(value: Any) -> bool:
-    return isinstance(value, GlobalTensor) or sharding.is_dtensor(value)
+    return sharded.is_sharded(value) or sharding.is_dtensor(value)
 
 
 def _is_dense(value: Any) -> bool:
@@ -212,7 +211,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _has_tensors(node: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor | GlobalTensor | nn.Module) for _, leaf in tree.leaves(node))
+    return any(isinstance(leaf, torch.Tensor | nn.Module) or _is_sharded(leaf) for _, leaf in tree.leaves(node))
 
 
 def _without_entry(stored: Tree, wanted: list[str]) -> Tree:

@@ -10,7 +10,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.state import containers
 from tensorkeep.state.selection import Patterns, Selection
-from tensorkeep.state.sharded import GlobalTensor
+from tensorkeep.state.sharded import is_sharded
 from tensorkeep.state.survey import Survey
 
 
@@ -46,7 +46,7 @@ class Resizing:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | GlobalTensor)
+    return isinstance(value, torch.Tensor) or is_sharded(value)
 
 
 def _loose(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:

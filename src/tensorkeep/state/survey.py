@@ -10,17 +10,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tensorkeep import devices
+from tensorkeep.compat import sharding
 from tensorkeep.compat.sharding import Window
 from tensorkeep.devices.device import Device
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.format import paths
+from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.values import NESTING_LIMIT
-from tensorkeep.state import wrappers
+from tensorkeep.state import megatron, sharded, wrappers
 from tensorkeep.state.kinds import kind_of
 from tensorkeep.state.kinds.module import ModuleKind
 from tensorkeep.state.kinds.stateful import StatefulKind
+from tensorkeep.state.leaves import is_dense, tie_key
 from tensorkeep.state.modules import ModuleView
+from tensorkeep.state.sharded import GlobalTensor, Sharded
 
 _Found = list[tuple[Keys, Any]]
 
@@ -33,6 +36,8 @@ class NamedParameter(NamedTuple):
     keys: Keys | None = None
     owner: nn.Module | None = None
     window: Window | None = None
+    # The whole, if it is a plain tensor that is this rank's box of one.
+    whole: GlobalTensor | None = None
 
 
 def check_state(state: object) -> None:
@@ -64,6 +69,13 @@ def _find(found: _Found, state_dicts: _Found, value: Any, keys: Keys) -> None:
         found.append((keys, value))
 
 
+def _memory(value: Any) -> Hashable:
+    """Equal for a parameter and its `data`, even if that is empty or on the meta device."""
+    if type(value) not in sharding.PLAIN or not is_dense(value) or value.is_nested:
+        return id(value)
+    return tie_key(value) if value.data_ptr() else (value.untyped_storage(), value.shape, value.storage_offset())
+
+
 def optimizers(state: Mapping[Any, Any]) -> list[Optimizer]:
     """Those whose steps can be watched."""
     return [optimizer for keys, entry in entries(state) for optimizer in kind_of(entry).optimizers(entry, keys)]
@@ -84,7 +96,7 @@ class Survey:
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         check_state(state)
-        self.names = set(state)
+        self.state, self.names = state, set(state)
         self.state_dicts: _Found = []
         self.entries = entries(state, self.state_dicts)
         # Entries that the state does not name, but that come with one that it does.
@@ -100,9 +112,23 @@ class Survey:
         # By the place of a PEFT model that is restored from PEFT's files: its names that those never have.
         self.bases: dict[Keys, set[str]] = {}
         self.views: dict[int, ModuleView] = {}
+        # By the `tie_key` of a plain tensor that is a box of a larger one: its place, and that one.
+        self._placed: dict[Hashable, tuple[Keys, GlobalTensor]] = {}
         self._states: dict[int, tuple[Any, Any]] = {}
         for keys, entry in list(self.entries):
             kind_of(entry).survey(entry, keys, self)
+        for _, view in self.modules() if self._placed else ():
+            for value in view.values.values():
+                if found := self._placed.get(_memory(value)):
+                    self.substitutes[id(value)] = found[1]
+
+    def place(self, value: Any, keys: Keys) -> None:
+        """Note a `Sharded`, or a global tensor that has one local one."""
+        if isinstance(value, Sharded | GlobalTensor) and (whole := sharded.of(value)).local is not None:
+            first = self._placed.setdefault(_memory(whole.local), (keys, whole))[1]
+            is_same = first.shape == whole.shape and dict(first.shards).keys() == dict(whole.shards).keys()
+            if isinstance(value, Sharded) and is_same:
+                self.substitutes[id(value)] = first
 
     def substitute(self, is_wrapper: Callable[[Any], bool], inner: Any) -> None:
         """Have `inner` saved and restored wherever the state has a wrapper of it."""
@@ -117,7 +143,7 @@ class Survey:
     def state_of(self, entry: Any) -> Any:
         """An object's `state_dict()`. It is asked once, since that may take all ranks or much time."""
         if id(entry) not in self._states:
-            self._states[id(entry)] = entry.state_dict(), entry
+            self._states[id(entry)] = megatron.marked(entry.state_dict()), entry
         return self._states[id(entry)][0]
 
     def objects(self) -> _Found:
@@ -139,11 +165,27 @@ class Survey:
                     NamedParameter(f"{prefix}.{name}", (*keys, name), owner, window)
                 )
             by_id |= {key: parts for key, parts in found.items() if key not in by_id}
+        self._name_boxes(by_id)
         every = [named for parts in by_id.values() for named in parts]
         if len({named.name for named in every}) == len(every):
             return by_id
         names = paths.names(named.keys or () for named in every)
         return {key: [named._replace(name=names[named.keys or ()]) for named in parts] for key, parts in by_id.items()}
+
+    def _name_boxes(self, by_id: dict[int, list[NamedParameter]]) -> None:
+        """Add what is known of the stepped tensors that are boxes of larger ones."""
+        stepped = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        for keys, view in self.modules():
+            if not sharding.PLAIN.issuperset(map(type, view.values.values())):
+                for key, value in view.values.items():
+                    self.place(value, (*keys, key))
+        for keys, entry in self.objects() if any(id(p) not in by_id for p in stepped) else ():
+            for place, value in tree.leaves(self.state_of(entry), keys):
+                self.place(value, place)
+        for parameter in stepped if self._placed else ():
+            if found := self._placed.get(_memory(parameter)):
+                named = by_id.get(id(parameter)) or [NamedParameter(paths.dotted(found[0]), found[0])]
+                by_id[id(parameter)] = [named[0]._replace(whole=found[1])]
 
     @cached_property
     def optimizers(self) -> set[Optimizer]:

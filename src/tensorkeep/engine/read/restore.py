@@ -19,7 +19,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector, log
-from tensorkeep.state import allocate, fence, overlap, streams
+from tensorkeep.state import allocate, fence, overlap, sharded, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
 from tensorkeep.state.hub.derived import Tensors
 from tensorkeep.state.match import Match
@@ -32,6 +32,7 @@ from tensorkeep.state.selection import Patterns, Rename, Selection
 GENERATORS = "rng"
 
 _Spare = dict[str, list[str]]
+_Sizes = dict[str, dict[int, Shape]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Restore:
         self.damage: list[str] = []
         # What the attempts so far may have written, by place.
         self._written: dict[Keys, Shape] = {}
+        # What the ranks have told each other of their uneven shards.
+        self._sizes: _Sizes = {}
 
     def run(self, open_source: Callable[[], Source], is_foreign: bool) -> Report:
         """`is_foreign` says that the names are another tool's, as they still are after an import."""
@@ -101,6 +104,7 @@ class Restore:
                 is_foreign=is_foreign,
                 strict=options.strict,
                 resize=options.resize,
+                sizes=self._sizes,
             )
             report = match.report
             for tie in match.ties:
@@ -110,7 +114,10 @@ class Restore:
                 why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
                 report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
-        self._agree(match)
+        if sizes := self._agree(match):
+            self._sizes |= sizes
+            del match
+            return self._restore(open_source, is_foreign)
         if left := [paths.join(keys) for keys in match.left_over(self._written)]:
             raise MismatchError(
                 f"{source.location} has nothing to replace the damaged one's bytes in {log.some(left)}."
@@ -168,24 +175,29 @@ class Restore:
             report.inexact[GENERATORS] = f"saved on {source.ranks} ranks, restored on {self._exchange.size}"
         return states if rank < source.ranks else streams.derive(states, rank)
 
-    def _agree(self, match: Match) -> None:
-        """What another rank wants, as a pipeline stage does, is not unexpected."""
+    def _agree(self, match: Match) -> _Sizes:
+        """What another rank wants, as a pipeline stage does, is not unexpected.
 
-        def decide(reports: list[tuple[list[str], int, _Spare]]) -> tuple[list[str], int, _Spare]:
-            unwanted = set(reports[0][0]).intersection(*(unexpected for unexpected, _, _ in reports[1:]))
+        Returns the sizes of uneven shards. If there are any, the state must be matched again with them.
+        """
+
+        def decide(reports: list[tuple[list[str], int, _Spare, Any]]) -> tuple[list[str], int, _Spare, _Sizes]:
+            unwanted = set(reports[0][0]).intersection(*(other[0] for other in reports[1:]))
             spare: _Spare = {}
-            for path, keys in (item for _, _, own in reports for item in own.items()):
+            for path, keys in (item for own in reports for item in own[2].items()):
                 spare[path] = list(filter(set(keys).__contains__, spare.get(path, keys)))
-            return [path for path in reports[0][0] if path in unwanted], sum(count for _, count, _ in reports), spare
+            sizes = sharded.sizes_by_path([own[3] for own in reports], self._exchange.members)
+            return [path for path in reports[0][0] if path in unwanted], sum(own[1] for own in reports), spare, sizes
 
         report = match.report
-        message = report.unexpected + report.skipped, report.matched, match.spare
-        unwanted, report.matched, spare = self._exchange.ask(message, decide)
+        message = report.unexpected + report.skipped, report.matched, match.spare, match.uneven
+        unwanted, report.matched, spare, sizes = self._exchange.ask(message, decide)
         everywhere = set(unwanted)
         report.unexpected = [path for path in report.unexpected if path in everywhere]
-        if any(spare.values()):
+        if any(spare.values()) and not sizes:
             with self._together():
                 match.settle(spare)
+        return sizes
 
     def _fill(self, source: Tensors, reads: list[Read], live: list[torch.Tensor]) -> None:
         # No rank writes before all have found that the checkpoint fits them.

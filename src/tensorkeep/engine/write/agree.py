@@ -10,15 +10,19 @@ from tensorkeep.engine.write import outline
 from tensorkeep.engine.write.outline import Outline, digest
 from tensorkeep.engine.write.plan import Planner
 from tensorkeep.format import merge, values
+from tensorkeep.format.boxes import Shape
 from tensorkeep.format.index import Catalog, Index
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.state import sharded
 from tensorkeep.state.leaves import Leaf
 
 Reply = TypeVar("Reply")
 
 # By digest: the rank that is to send it.
 Senders = dict[bytes, int]
+# By name and rank: the sizes of uneven shards, from which their offsets follow.
+_Sizes = dict[str, dict[int, Shape]]
 
 
 class Pool:
@@ -77,18 +81,29 @@ class Agreement:
     ) -> tuple[Reply, Catalog]:
         """The plan, and what the leader's `begin` makes of all ranks' notes once the plan stands."""
 
-        def decide(notes: list[Any], parts: list[list[bytes]]) -> tuple[Reply, int, Catalog | None, bool]:
+        def decide(notes: list[Any], parts: list[list[bytes]]) -> tuple[Any, _Sizes]:
+            if sizes := sharded.sizes_by_path([uneven for *_, uneven in notes], exchange.members):
+                return None, sizes
             self._planner.members = exchange.members
             catalog = self._planner.plan([Outline(*own) for own in parts])
             self._version += catalog is not self._catalog
             self._catalog = catalog
-            is_known = all(version == self._version for version, _, _ in notes)
-            is_late = any(is_late for _, is_late, _ in notes)
-            return begin([note for _, _, note in notes]), self._version, None if is_known else catalog, is_late
+            is_known = all(version == self._version for version, *_ in notes)
+            is_late = any(is_late for _, is_late, *_ in notes)
+            return (begin([own[2] for own in notes]), self._version, None if is_known else catalog, is_late), {}
 
         first, complete = outline.begin(leaves, exchange.members, exchange.rank)
-        message, reply_kind = (self._version, bool(complete), note), tuple[kind, int, Catalog | None, bool]
-        reply, self._version, catalog, is_late = self._pool.ask(exchange, _keyed(first), message, decide, reply_kind)
+        uneven = {leaf.name: leaf.shards[0][0].size for leaf in leaves if leaf.split and leaf.split.is_uneven}
+        message = self._version, bool(complete), note, uneven
+        reply_kind = tuple[tuple[kind, int, Catalog | None, bool] | None, _Sizes]
+        planned, sizes = self._pool.ask(exchange, _keyed(first), message, decide, reply_kind)
+        if sizes:
+            for leaf in leaves:
+                if leaf.split and leaf.name in sizes:
+                    leaf.shards = sharded.place_uneven(leaf.split, leaf.shape, leaf.shards, sizes[leaf.name], leaf.name)
+                    leaf.split = None
+            return self.plan(exchange, leaves, note, begin, kind)
+        reply, self._version, catalog, is_late = planned
         self._complete = (complete or (lambda: first)) if is_late else None
         self._catalog = catalog or self._catalog
         assert self._catalog is not None

@@ -1,6 +1,7 @@
 """The leader's plan for a save: which tensors there are, and who writes each part. Pure."""
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from tensorkeep.state.leaves import Role
 
 # A replicated tensor is not cut into parts of less than this to even out the work.
 _SMALLEST_PART = 1 << 20
+# An error looks at this many pairs of boxes for one that overlaps.
+_MOST_PAIRS = 100_000
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ class Planner:
             raise RankError(
                 "Tensors that should be the same on all ranks differ: "
                 f"{log.some([f'{name} ({ranks})' for name, ranks in conflicts.items()])}. "
-                "If they differ on purpose, wrap their module or optimizer in tk.PerRank(...)."
+                "If they differ on purpose, wrap their module or optimizer in tk.PerRank(...). "
+                "If they are parts of one tensor, say which with tk.Sharded."
             )
         return differing
 
@@ -191,6 +195,20 @@ class _Assignment:
             whole = boxes.whole(self._specs[name].shape)
             if isinstance(writers, list) and not boxes.tile([box for _, box in writers], whole):
                 raise RankError(
-                    f"The shards of {name} on the ranks that take part in this save do not add up to it. "
-                    "Call it on all ranks that hold a part, with a group that has them all."
+                    f"The shards of {name} on the ranks that take part in this save do not add up to it: "
+                    f"{_fault([box for _, box in writers], whole)}"
                 )
+
+
+def _fault(parts: list[Box], whole: Box) -> str:
+    """Why `parts` are no tiling of `whole`."""
+    held = sum(box.volume for box in parts)
+    pairs = itertools.islice(itertools.combinations(sorted(parts, key=lambda box: box.offset), 2), _MOST_PAIRS)
+    if pair := next((pair for pair in pairs if pair[0].overlap(pair[1])), None):
+        return " and ".join(f"{list(box.size)} at {list(box.offset)}" for box in pair) + " overlap."
+    if held >= whole.volume:
+        return "they overlap."
+    return (
+        f"they leave a gap, with {held} of its {whole.volume} elements. Check their offsets, and call it on all ranks "
+        "that hold a part, with a group that has them all."
+    )

@@ -13,6 +13,7 @@ from tensorkeep.state.kinds.deepspeed import DeepSpeedKind
 from tensorkeep.state.kinds.generator import GeneratorKind
 from tensorkeep.state.kinds.kind import Kind
 from tensorkeep.state.kinds.loader import BareLoaderKind, LoaderKind
+from tensorkeep.state.kinds.megatron import ItemKind, MegatronModuleKind, ShardedStateDictKind
 from tensorkeep.state.kinds.module import ModuleKind
 from tensorkeep.state.kinds.noted import NotedKind
 from tensorkeep.state.kinds.omega import OmegaConfKind
@@ -31,8 +32,8 @@ from tensorkeep.state.kinds.trainable import TrainableKind
 # The first that matches counts, so a special kind stands above the general one.
 KINDS: list[Kind] = [
     RegisteredKind(),
-    TensorKind(),
     ShardedKind(),
+    TensorKind(),
     ArrayKind(),
     PerRankKind(),
     ConfigKind(),
@@ -41,6 +42,9 @@ KINDS: list[Kind] = [
     NotedKind(),
     OmegaConfKind(),
     DeepSpeedKind(),
+    ItemKind(),
+    ShardedStateDictKind(),
+    MegatronModuleKind(),
     ModuleKind(),
     OptimizerKind(),
     SchedulerKind(),

@@ -24,7 +24,7 @@ from tensorkeep.state.kinds.kind import Finish, Kind
 from tensorkeep.state.kinds.tensor import has_memory, initialize, sizes
 from tensorkeep.state.leaves import tie_key
 from tensorkeep.state.modules import ModuleView
-from tensorkeep.state.sharded import GlobalTensor
+from tensorkeep.state.sharded import GlobalTensor, Sharded
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
@@ -106,6 +106,7 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
     # Loading code of the user's own may move values about, so it gets them in memory of their own.
     hooked = _hooked(view)
     apart = {key for key, value in live.items() if key.startswith(hooked) and _is_plain(value, view)} - scales
+    apart = {key for key in apart if id(live[key]) not in matching.survey.substitutes}
     made_up: list[str] = []
     if found := matching.rehearsed.get((id(view), keys)):
         migrated = [key for key in unexpected if key not in found.unexpected]
@@ -154,6 +155,8 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
             bitsandbytes.install(view, values)
         if any(modules.has_loading(part) for _, part in view.parts):
             handed = {key: value for key, value in values.items() if key not in scales}
+            if not modules.overrides(view.module, "load_state_dict"):
+                handed = {key: value.tensor if isinstance(value, Sharded) else value for key, value in handed.items()}
             _, ignored = view.load(handed, modules.versions(stored, {}))
             _note_ignored(
                 module, {key: handed[key] for key in ignored if key in handed and key in live}, keys, matching

@@ -10,11 +10,14 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.state import containers
 from tensorkeep.state.kinds.kind import Finish, Kind
+from tensorkeep.state.kinds.megatron import MegatronModuleKind
+from tensorkeep.state.modules import ModuleView
 from tensorkeep.state.wrappers import PerRank
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
     from tensorkeep.state.matching import Matching
+    from tensorkeep.state.survey import Survey
 
 
 class PerRankKind(Kind):
@@ -23,7 +26,13 @@ class PerRankKind(Kind):
 
     def find(self, value: Any, keys: Keys, find_in: Callable[[Any, Keys], None]) -> bool:
         find_in(value.obj, keys)
-        return False
+        return True
+
+    def survey(self, entry: Any, keys: Keys, survey: Survey) -> None:
+        # Megatron's modules would say what their tensors are parts of.
+        for place, module in survey.entries:
+            if place[: len(keys)] == keys and MegatronModuleKind().matches(module):
+                survey.views[id(module)] = ModuleView(module)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         capture.leaves.per_rank.append(keys)

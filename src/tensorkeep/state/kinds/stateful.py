@@ -25,7 +25,7 @@ class StatefulKind(Kind):
         return not isinstance(value, dict)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
-        state = value.state_dict()
+        state = capture.survey.state_of(value)
         names.remember(value, state)
         capture.leaves.parameters.update(weights.held_by(value))
         return state

@@ -67,7 +67,7 @@ class TensorKind(Kind):
         elif not leaves.is_dense(live):
             _restore_composite(live, stored, keys, matching)
         elif matching.fits(live, stored, keys):
-            matching.fill(live if has_memory(live) else _materialise(live, stored, matching), stored, keys)
+            matching.fill(live if has_memory(live) else materialise(live, stored, matching), stored, keys)
         return lambda: live
 
     def rebuild(self, template: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
@@ -135,7 +135,7 @@ def _restore_composite(live: torch.Tensor, stored: Any, keys: Keys, matching: Ma
     matching.early.append(lambda: sharding.swap(live, value() if live.is_quantized else value().to(live.dtype)))
 
 
-def _materialise(live: torch.Tensor, stored: Stored, matching: Matching) -> torch.Tensor:
+def materialise(live: torch.Tensor, stored: Stored, matching: Matching) -> torch.Tensor:
     """Real memory for a meta or expanded tensor. Ties and optimizers go on seeing the same object."""
     if id(live) not in matching.materialised:
         device = matching.place(live) if live.is_meta else live.device

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from tensorkeep.compat import optimizers
-from tensorkeep.compat.sharding import Window
+from tensorkeep.compat.sharding import PLAIN
 from tensorkeep.format import paths, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
@@ -24,15 +24,18 @@ from tensorkeep.state.kinds.optimizer.members import Group, added_groups, stored
 from tensorkeep.state.kinds.optimizer.moments import Moments
 from tensorkeep.state.kinds.stateful import StatefulKind
 from tensorkeep.state.kinds.tensor import sizes
-from tensorkeep.state.leaves import Motion, Role, Use
+from tensorkeep.state.leaves import Motion, Role, Use, is_dense
 from tensorkeep.state.selection import HOLE
 
 if TYPE_CHECKING:
     from tensorkeep.state.capture import Capture
     from tensorkeep.state.matching import Matching
+    from tensorkeep.state.survey import NamedParameter
 
 
 _MOMENT = Use(Role.REPLICATED, Motion.TRAINED, is_parameter=False)
+# State that has no value for each element, such as a factored moment, holds only for this rank's box.
+_OF_A_BOX = Use(Role.COMPARED, Motion.TRAINED, is_parameter=False)
 
 
 class OptimizerKind(StatefulKind):
@@ -88,10 +91,10 @@ def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, An
                     # A rank without a part of the parameter never steps it, so a count there is stale.
                     if not named.window or named.window.count or parameter.numel():
                         place = (*keys, "state", named.name)
-                        state[named.name] = _capture_moments(moments, place, named.window, deferred, capture)
+                        state[named.name] = _capture_moments(moments, place, named, deferred, capture)
         return state
 
-    state, names = None, [named.name for _, parts in members for named in parts if not named.window]
+    state, names = None, [named.name for _, parts in members for named in parts if not (named.window or named.whole)]
     if len(names) == len(members) and {*map(type, held)} == {int} and {*map(type, held.values())} == {dict}:
         tensors = list(chain.from_iterable(map(dict.values, held.values())))
         about = names, list(held), list(map(tuple, held.values())), deferred
@@ -103,16 +106,20 @@ def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, An
     return {**packed, "state": state or build(), "param_groups": by_name}
 
 
-def _capture_moments(moments: Any, keys: Keys, window: Window | None, deferred: bool, capture: Capture) -> Any:
+def _capture_moments(moments: Any, keys: Keys, named: NamedParameter, deferred: bool, capture: Capture) -> Any:
     if not isinstance(moments, dict):
         return moments
-    stored = dict(moments)
+    stored, window, whole = dict(moments), named.window, named.whole
     for key, value in moments.items():
         if isinstance(value, torch.Tensor):
-            if window and value.layout == torch.strided:
+            use = _MOMENT
+            if whole and whole.like and whole.local is not None and key != "step":
+                is_alike = type(value) in PLAIN and is_dense(value) and value.shape == whole.local.shape
+                value, use = (whole.like(value), use) if is_alike else (value, _OF_A_BOX)
+            elif window and value.layout == torch.strided:
                 # A flat parameter's count is copied for each name, or `tk.load` would give them one to share.
                 value = sharded.of_window(window, value) if value.dim() else value.clone()
-            stored[key] = capture.leaves.add(value, (*keys, key), _MOMENT, deferred)
+            stored[key] = capture.leaves.add(value, (*keys, key), use, deferred)
     return stored
 
 

@@ -22,6 +22,7 @@ from tensorkeep.state.allocate import CPU, with_huge_pages
 from tensorkeep.state.kinds import subclass
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.tensor import has_memory
+from tensorkeep.state.sharded import differs_in_padding
 
 if TYPE_CHECKING:
     from tensorkeep.state.matching import Matching
@@ -86,7 +87,14 @@ class Moments:
         if nn.parameter.is_lazy(self._parameter):
             stored = self._matching.parameters.get(named.name)
             return stored.shape if stored else ()
-        return named.window.shape if named.window else tuple(self._parameter.shape)
+        whole = named.window or named.whole
+        return whole.shape if whole else tuple(self._parameter.shape)
+
+    def _is_boxed(self, named: NamedParameter, stored: Any) -> bool:
+        """Whether `stored` is the whole of which the parameter's moment is a box."""
+        if not named.whole or not isinstance(stored, Stored) or stored.rank is not None:
+            return False
+        return stored.shape == named.whole.shape or differs_in_padding(named.whole, stored.shape)
 
     def _resized_from(self, named: NamedParameter, moments: Tree, place: Keys) -> Shape | None:
         """The shape that the parameter had, if `resize` lets it have another now."""
@@ -105,6 +113,10 @@ class Moments:
     def _resized(self, named: NamedParameter, key: Hashable, stored: Stored, old: Shape, keys: Keys) -> Finish:
         parameter, dtype = self._parameter, self._dtype(named, stored, keys)
         shape = tuple(new if n == was else n for n, was, new in zip(stored.shape, old, self._shape(named), strict=True))
+        if named.whole and named.whole.like:
+            tensor = torch.zeros_like(parameter, dtype=dtype, device=self._device)
+            self._matching.fill(named.whole.like(tensor), stored, keys)
+            return lambda: tensor
         if named.window:
             if key not in self._flat:
                 self._flat[key] = self._new_flat(named.window, dtype, self._device)
@@ -121,6 +133,11 @@ class Moments:
         shapes = [m.shape for m in moments.values() if isinstance(m, Stored) and m.shape]
         if not shapes or shape in shapes or self._is_lbfgs:
             return True
+        if named.whole:
+            own = tuple(self._parameter.shape)
+            if not (fits := all(self._is_boxed(named, m) or _goes_with(own, m) for m in moments.values())):
+                self._matching.report.problems[paths.join(place)] = f"stored {list(shapes[0])}, wanted {list(shape)}"
+            return fits
         # Factored and quantised moments have other shapes. The parameter they were made for tells.
         if self._by_position:
             # Only the shapes can show whose moments these are. A factored one lacks one of the last two dimensions.
@@ -154,6 +171,11 @@ class Moments:
             live = None
         if key == "step":
             tensor = self._count(live, stored, dtype, keys)
+        elif named.whole and named.whole.like and self._is_boxed(named, stored):
+            tensor = (
+                live if live is not None and live.shape == parameter.shape else _plain_like(parameter, dtype, device)
+            )
+            matching.fill(named.whole.like(tensor), stored, keys)
         elif named.window and stored.shape == named.window.shape:
             if key not in self._flat:
                 self._flat[key] = live if live is not None else self._new_flat(named.window, dtype, device)

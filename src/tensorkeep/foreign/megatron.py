@@ -1,0 +1,32 @@
+"""Megatron-Core's `torch_dist`: a DCP checkpoint with flat keys, and a pickle with all that is not sharded."""
+
+import re
+
+from tensorkeep.foreign import dcp, locate
+from tensorkeep.foreign.folder import ForeignFolder
+from tensorkeep.format.tree import Tree
+from tensorkeep.storage.store import Listing
+
+_COMMON = "common.pt"
+_OBJECT = re.compile(r"(.+)/shard_[\d.]+_[\d.]+")
+_OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
+
+
+def is_megatron(listing: Listing) -> bool:
+    return locate.is_dcp(listing) and _COMMON in listing.files and "metadata.json" in listing.files
+
+
+def read(folder: ForeignFolder) -> Tree:
+    """The files do not say which entry a key came from, so its beginning must."""
+    common = folder.values(_COMMON)
+    entries = dict(common) if isinstance(common, dict) else {}
+    for key, value in dcp.read(folder).items():
+        name = "optimizer" if _OPTIMIZER.match(key) else "model"
+        if found := _OBJECT.fullmatch(key):
+            # Each is in a list with its replicas on the same rank.
+            value = value[0] if isinstance(value, list) and value else value
+            name = name if "." in found[1] else found[1]
+        if not isinstance(entries.get(name), dict):
+            entries[name] = {}
+        entries[name][key] = value
+    return entries
