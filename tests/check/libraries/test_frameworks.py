@@ -76,6 +76,17 @@ def test_an_omission_is_named_through_lightning(forked):
     assert (result["code"], result["step"], causes(result)) == (1, 17, [("variable", "Regression.seen")]), result
 
 
+def test_lightning_passes_with_a_stop_in_mid_epoch(forked):
+    example(
+        "lightning_training.py",
+        ("nn.GELU(),", "nn.GELU(), nn.Dropout(0.1),"),
+        ("batch_size=32", "batch_size=32, shuffle=True"),
+        ('"{epoch}", monitor="loss", save_top_k=2', "every_n_train_steps=5"),
+    )
+    result = check(command=TRAIN)
+    assert (result["code"], result["stop"], result["steps"]) == (0, 10, 20), result
+
+
 def finish(*command):
     """Run the script to its end, with its real root."""
     with pytest.MonkeyPatch.context() as patch:
