@@ -84,8 +84,6 @@ def lightning(folder):
         def __init__(self, seed):
             super().__init__()
             self.layers = make_model(seed, "cpu")
-            # Lightning does not store the generators.
-            self.layers[2].p = 0
 
         def training_step(self, batch, _):
             return self.layers(batch).square().mean()

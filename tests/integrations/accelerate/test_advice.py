@@ -4,6 +4,7 @@ import pytest
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.integrations.accelerate import Accelerator
 from tests.integrations.accelerate.script import SKIPS, Counter, Script, save_each_step
 from tests.training import assert_same, frozen
 
@@ -74,3 +75,12 @@ def test_a_loop_that_skipped_twice_goes_on_exactly_without_its_continue(root, sk
             continue
     new.accelerator.load_state(root / "2")
     assert_same(new.train(4, first=SKIPS[skip](new, 2)).values(), whole.values())
+
+
+def test_a_load_before_prepare_warns_and_one_after_it_loads(root):
+    (old := Script().train(1)).accelerator.save_state(root)
+    (early := Accelerator(cpu=True)).register_for_checkpointing(Counter())
+    with pytest.warns(tk.CheckpointWarning, match=r"model, optimizer.* loaders .* Call load_state\(\) after prepare"):
+        early.load_state(root)
+    (new := Script(seed=1)).accelerator.load_state(root)
+    assert_same(new.values(), old.values())

@@ -319,6 +319,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise TypeError(f"load_state() takes strict and map_location, not {log.some(sorted(unknown))}.")
         checkpoint = listing.open(folder)
         self._check_objects(checkpoint)
+        self._warn_of_unprepared(checkpoint)
         models = self._hooked_models()
         is_offered = bool(models)
         for hook in registered(self).load_hooks:
@@ -343,6 +344,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise _OtherObjects(
                 f"{checkpoint.path} has {stored} registered objects, and this Accelerator has "
                 f"{count}. Pass the same objects to register_for_checkpointing() as the saved run."
+            )
+
+    def _warn_of_unprepared(self, checkpoint: Checkpoint) -> None:
+        held = registered(self)
+        stored = dict.fromkeys(path.partition("/")[0] for path in checkpoint)
+        known = {*self._entries(held.models), "scaler", "accelerator", "loaders"}
+        left = [name for name in stored if name not in known]
+        if left := left + ["loaders"] * (not held.loaders and bool(checkpoint["loaders"])):
+            log.warn(
+                f"Nothing is prepared that could take {log.some(left)} of {checkpoint.path}, so that is not loaded. "
+                "Call load_state() after prepare()."
             )
 
     def _count_on_from(self, folder: Path) -> None:
