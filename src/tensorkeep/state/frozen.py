@@ -30,6 +30,8 @@ _PROBED, _PROBE = 4, 64
 
 # By module: the names that a save or a restore has seen as more than the base. Freezing one does not undo its training.
 _changed = WeakIdKeyDictionary()
+# By module: the fingerprint at its last save.
+_sampled = WeakIdKeyDictionary()
 
 
 def left_out(view: ModuleView, survey: Survey) -> set[str]:
@@ -60,7 +62,14 @@ def to_store(view: ModuleView, keys: Keys, capture: Capture) -> Any:
     if keys not in capture.survey.trainable:
         return view.values
     names, kept = left_out(view, capture.survey), copy.copy(view.values)
-    capture.note(keys, frozen=samples.take({name: kept.pop(name) for name in view.values if name in names}))
+    taken = samples.take({name: kept.pop(name) for name in view.values if name in names})
+    before, _sampled[view.module] = _sampled.get(view.module, {}), taken
+    if moved := [name for name, found in taken.items() if before.get(name, found) != found]:
+        log.warn(
+            f"Frozen parameters of {paths.join(keys)} have changed since the last save, and Trainable leaves them out: "
+            f"{log.some(moved, 3)}. If training changes them, as with an EMA, put the module itself in the state."
+        )
+    capture.note(keys, frozen=taken)
     _changed.setdefault(view.module, set()).update(kept)
     return kept
 

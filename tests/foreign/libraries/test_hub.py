@@ -1,5 +1,6 @@
 """Transformers' folders, in and out."""
 
+import copy
 import json
 
 import pytest
@@ -61,6 +62,30 @@ def test_stacked_experts_come_from_and_go_to_the_files_of_save_pretrained(kind, 
 
     half = tk.export(root, tmp_path / "half", to="hf", dtype="bfloat16")
     assert_same(loaded(AutoModelForCausalLM, half).state_dict(), original.bfloat16().state_dict())
+
+
+def test_conversions_that_are_more_than_moves_go_both_ways(root, tmp_path, monkeypatch):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, Transpose, WeightConverter
+
+    table = [
+        WeightConverter("q_proj.weight", "q_proj.weight", [PermuteForRope()]),
+        WeightConverter("w13.weight", ["gate_proj.weight", "up_proj.weight"], [Interleave(0), Chunk(0)]),
+        WeightConverter("w2.weight", "down_proj.weight", [Transpose()]),
+    ]
+    known = conversion_mapping.get_checkpoint_conversion_mapping
+    monkeypatch.setattr(
+        conversion_mapping, known.__name__, lambda name: copy.deepcopy(table) if name == "llama" else known(name)
+    )
+    (original := tiny()).save_pretrained(hub := tmp_path / "hub")
+    query = "model.layers.0.self_attn.q_proj.weight"
+    assert "model.layers.0.mlp.w13.weight" in tensors(hub)
+    assert not torch.equal(tensors(hub)[query], original.state_dict()[query])
+
+    tk.restore({"model": (model := tiny(seed=1))}, hub)
+    assert_same(model.state_dict(), original.state_dict())
+    tk.save({"model": model}, root)
+    assert_same(tensors(tk.export(root, tmp_path / "out", to="hf")), tensors(hub))
 
 
 def test_hub_folder_keeps_its_layout_and_its_files_through_import_and_export(root, tmp_path):

@@ -115,6 +115,13 @@ def test_parameter_that_was_trained_and_then_frozen_stays_in(tmp_path):
     assert_same(last, net)
 
 
+def test_frozen_parameter_that_moves_is_warned_of(root):
+    tk.save({"model": tk.Trainable(net := build())}, root)
+    net[2].weight.data.mul_(0.99)
+    with pytest.warns(tk.CheckpointWarning, match=r"changed since the last save.*: 2\.weight\. If"):
+        tk.save({"model": tk.Trainable(net)}, root)
+
+
 def test_tied_frozen_weight_is_left_out_under_each_name_inside_wrappers(root):
     net = build()
     net.insert(3, copy.copy(net[2]))

@@ -34,7 +34,7 @@ def names(view: ModuleView) -> dict[str, Names]:
     """By the adapter's name."""
     if not (found := configs(view)):
         return {}
-    stamp = list(found), list(view.values)
+    stamp = list(found), list(view.values), getattr(getattr(view.module, "config", None), "vocab_size", None)
     if _known.get(view.module, (None,))[0] != stamp:
         _known[view.module] = stamp, {name: _names(view, name, config) for name, config in found.items()}
     known: dict[str, Names] = _known[view.module][1]

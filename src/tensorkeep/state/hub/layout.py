@@ -41,7 +41,8 @@ def from_files(model: nn.Module, live: Collection[str], stored: Tree, derived: D
     stale = hub.stale(model, {*unused, *unused.values()})
     passed = [name for name, target in unused.items() if name in stale or target in stale]
     # A name that is taken must still be told of.
-    values |= {f"{name} (twice)" if name in values else name: stored[name] for name in unused.keys() - set(passed)}
+    left = sorted(unused.keys() - set(passed))
+    values |= {f"{name} (twice)" if name in values else name: stored[name] for name in left}
     return Loaded(values, passed)
 
 

@@ -16,6 +16,7 @@ from tensorkeep.format import paths, tree
 from tensorkeep.format.notes import Note, Notes
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
+from tensorkeep.runtime import log
 from tensorkeep.state import containers, wrappers
 from tensorkeep.state.hub import adapters, layout
 from tensorkeep.state.hub.derived import Derived
@@ -62,7 +63,11 @@ class Hub:
             names = [n for n in stored if n.startswith(prefix) and not self._selection.skips(paths.join((*keys, n)))]
             own = {name.removeprefix(prefix): stored[name] for name in names}
             if hub.has_tables() and (self._by_place[keys].is_hub_layout or not own.keys() <= live):
-                values, stale = layout.from_files(model, live, own, self._derived)
+                try:
+                    values, stale = layout.from_files(model, live, own, self._derived)
+                except Exception as error:
+                    log.warn(f"The files are taken as they are, since Transformers' tables for them failed: {error!r}.")
+                    continue
                 self._pass_over(keys, [prefix + name for name in stale])
                 rest = [(name, stored[name]) for name in stored.keys() - set(names)]
                 stored = tree.like(stored, [*((prefix + name, item) for name, item in values.items()), *sorted(rest)])
@@ -85,8 +90,9 @@ class Hub:
         if all(new.get(key, key) == key for key in stored):
             return stored
         self._adapters[keys] = pairs
-        others = [key for key in stored if key.partition(".")[0] in inner - set(pairs.values())]
-        self._pass_over(keys, others)
+        unwanted = inner - set(pairs.values())
+        others = {key for key in stored if key.partition(".")[0] in unwanted}
+        self._pass_over(keys, sorted(others))
         # Where the folder is named for one of the adapters, the others are not expected in it.
         wanted = [main] if main == own != "default" and not inner else names
         needed = {name for adapter in wanted if adapter for name in names[adapter].in_file.values()}
@@ -134,5 +140,7 @@ def compute_buffers(view: ModuleView, device: torch.device) -> None:
         stored = modules.persistent_buffers(part)
         names = [n for n, b in modules.buffers(part).items() if b is not None and b.is_meta and n not in stored]
         if names and (above := [owner for start, owner in owners.items() if prefix.startswith(start)]):
-            for name, value in hub.initial_buffers(above[-1], part, names).items():
-                modules.buffers(part)[name] = value.to(device)
+            # What a model's code cannot compute stays on the meta device, which the restore warns of.
+            with suppress(Exception):
+                computed = hub.initial_buffers(above[-1], part, names)
+                modules.buffers(part).update({name: value.to(device) for name, value in computed.items()})
