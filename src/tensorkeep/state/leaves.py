@@ -11,6 +11,7 @@ from torch import nn
 
 from tensorkeep import devices
 from tensorkeep.compat import sharding
+from tensorkeep.compat.tensors import alias
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import boxes, composite, header, paths, strides, subclass
 from tensorkeep.format.boxes import Box, Shape
@@ -140,7 +141,7 @@ class Leaves:
         deferred = deferred and size >= _DEFER_FROM
         if deferred := deferred and (shards[0][1].is_cpu or devices.of(shards[0][1].device).can_defer):
             # An alias holds on to the memory, should the owner be given other memory in the meantime.
-            shards = [(box, tensor.detach()) for box, tensor in shards]
+            shards = [(box, alias(tensor, value)) for box, tensor in shards]
         leaf = Leaf(name, value.dtype, shape, shards, role, split, use.is_parameter, deferred, use.motion, use.watch)
         ref = Ref(name, use.requires_grad, steps)
         self.by_name[name], self._seen[identity] = leaf, (leaf, value, ref)

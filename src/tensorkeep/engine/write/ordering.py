@@ -68,7 +68,8 @@ class Ordering:
                 self._threads.fail(
                     CheckpointError(
                         f"{self._parts[at].name} was changed outside its optimizer's step() while it was being "
-                        'saved, so this save is given up. Pass overlap="none" to copy everything at once.'
+                        'saved, so this save is given up. Pass overlap="none" to copy everything at once, or wait for '
+                        "the save first."
                     )
                 )
                 return
