@@ -1,12 +1,22 @@
 """A training script as Accelerate's users write them, with everything in it that draws random numbers."""
 
+import os
 import random
+from contextlib import contextmanager
+from unittest import mock
 
 import accelerate
 import numpy as np
 import torch
-from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
+from accelerate.utils import (
+    DataLoaderConfiguration,
+    DistributedType,
+    FullyShardedDataParallelPlugin,
+    ProjectConfiguration,
+    set_seed,
+)
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
 from tensorkeep.integrations.accelerate import Accelerator
@@ -110,6 +120,26 @@ class Script:
     def values(self):
         model = self.accelerator.unwrap_model(self.model)
         return frozen({"model": model, "optimizer": self.optimizer, "scheduler": self.scheduler, "n": self.counter})
+
+
+@contextmanager
+def fsdp2():
+    """Accelerate turns FSDP on only for GPUs. Once both of its states say so, the same code of its runs on CPUs."""
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    state, kind = accelerate.Accelerator(cpu=True).state, {"distributed_type": DistributedType.FSDP}
+    with (
+        mock.patch.dict(vars(state), kind, fsdp_plugin=plugin),
+        mock.patch.dict(vars(accelerate.PartialState()), kind),
+        mock.patch.dict(os.environ),
+    ):
+        yield
+
+
+def gathered(script):
+    """The whole weights and optimizer state of a script that is sharded over two ranks."""
+    assert script.model[0].weight.to_local().shape == (4, 4)
+    options = StateDictOptions(full_state_dict=True)
+    return get_state_dict(script.model, script.optimizer.optimizer, options=options)
 
 
 def save_each_step(folder):

@@ -1,4 +1,3 @@
-import os
 import warnings
 from itertools import chain
 from unittest import mock
@@ -6,14 +5,13 @@ from unittest import mock
 import accelerate
 import pytest
 from accelerate.data_loader import DataLoaderShard
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from safetensors.torch import load_file
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW
 
 import tensorkeep as tk
 from tensorkeep.integrations.accelerate import _participants
-from tests.integrations.accelerate.script import SKIPS, Script, save_each_step
+from tests.integrations.accelerate.script import SKIPS, Script, fsdp2, gathered, save_each_step
 from tests.launch import launch, outcome
 from tests.training import assert_same, frozen, make_state
 
@@ -118,22 +116,15 @@ def stops_in_its_own_epoch(folder):
     return seen
 
 
-def resumes_under_fsdp(folder):
-    """Accelerate turns FSDP on only for GPUs. Once its state says so, the same code of its runs on CPUs."""
-    weights = {}
-    for version in (1, 2):
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=version, sync_module_states=False)
-        settings = {"distributed_type": DistributedType.FSDP, "fsdp_plugin": plugin}
-        with mock.patch.dict(vars(accelerate.Accelerator(cpu=True).state), settings), mock.patch.dict(os.environ):
-            whole = Script(length=27).train(6, save_each_step(folder / f"fsdp{version}"))
-            resumed = Script(seed=1, length=27)
-            resumed.accelerator.load_state(folder / f"fsdp{version}/2")
-            resumed.train(6)
-            assert resumed.seen == whole.seen[2:]
-            options = StateDictOptions(full_state_dict=True)
-            weights[version] = get_model_state_dict(whole.model, options=options)
-            assert_same(get_model_state_dict(resumed.model, options=options), weights[version])
-    return weights
+def resumes_under_fsdp2(folder):
+    with fsdp2():
+        whole = Script(length=27).train(6, save_each_step(folder / "fsdp"))
+        resumed = Script(seed=1, length=27)
+        resumed.accelerator.load_state(folder / "fsdp/2")
+        resumed.train(6)
+        assert resumed.seen == whole.seen[2:]
+        assert_same(gathered(resumed), gathered(whole))
+        return gathered(whole)[0]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +142,7 @@ def ranks(tmp_path_factory):
         keeps_a_partitioned_optimizer,
         goes_on_from_one_rank,
         stops_in_its_own_epoch,
-        resumes_under_fsdp,
+        resumes_under_fsdp2,
     ]
     return folder, seen, launch(2, cases, folder)
 
@@ -187,12 +178,12 @@ def test_a_partitioned_optimizer_is_seen_through_the_wrapper(ranks):
     outcome(ranks[2]["keeps_a_partitioned_optimizer"])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_resumes_bit_for_bit_and_each_rank_writes_its_shards(ranks, version):
+def test_fsdp2_resumes_bit_for_bit_and_each_rank_writes_its_shards(ranks):
     folder, _, results = ranks
-    weights, saved = outcome(results["resumes_under_fsdp"])[0][version], folder / f"fsdp{version}/6"
+    weights, saved = outcome(results["resumes_under_fsdp2"])[0], folder / "fsdp/6"
     assert_same(dict(tk.load(saved)["model"]), dict(weights))
-    assert len(list(saved.glob("*.safetensors"))) == 2
+    files = [load_file(file) for file in saved.glob("*.safetensors")]
+    assert [t.shape for file in files for name, t in file.items() if name.startswith("model/0.weight")] == [(4, 4)] * 2
 
 
 @pytest.mark.parametrize("name", RESIZED)

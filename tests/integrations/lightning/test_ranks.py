@@ -95,6 +95,8 @@ def fabric_shards_are_entries_of_a_checkpointer(folder):
     model = fabric.setup_module(make_state()["model"])
     state = {"model": model, "optim": fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))}
 
+    assert model.module[0].weight.to_local().shape == (8, 8)
+
     def whole():
         return {name: p.full_tensor() for name, p in model.module.named_parameters()}
 
