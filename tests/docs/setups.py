@@ -232,6 +232,18 @@ def accelerate(page):
     assert_same(tk.load("run/checkpoints")["model"], page.names["model"].state_dict())
 
 
+def dcp(page):
+    from tests.integrations.dcp.parts import AppState
+
+    before = training(seed=1, steps=1)
+    save_dcp({"app": AppState(before["model"], before["optim"])}, checkpoint_id="runs/step-100")
+    page.names |= training() | {"AppState": AppState}
+    with mock.patch.dict(vars(torch.distributed.checkpoint)):
+        yield
+    for path in ("runs/step-200", "runs/for-dcp"):
+        assert_same(dict(tk.load(path)["app"]["model"]), dict(before["model"].state_dict()))
+
+
 def lightning(page):
     from lightning import Fabric, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint

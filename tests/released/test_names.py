@@ -11,7 +11,15 @@ import typer
 
 from tensorkeep.cli import app
 
-MODULES = ["", ".wire", ".experts", ".integrations.accelerate", ".integrations.lightning", ".integrations.deepspeed"]
+MODULES = [
+    "",
+    ".wire",
+    ".experts",
+    ".integrations.dcp",
+    ".integrations.accelerate",
+    ".integrations.lightning",
+    ".integrations.deepspeed",
+]
 # Users get these objects, and do not make them or call this.
 INTERNAL = (".Checkpoint.__init__", ".MPFuture.__init__", ".select")
 

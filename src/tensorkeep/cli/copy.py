@@ -8,10 +8,11 @@ import typer
 from tensorkeep.cli import output, roots
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format import manifest
-from tensorkeep.run import history
+from tensorkeep.run import history, marker
 from tensorkeep.run.choose import Chooser
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Record
+from tensorkeep.run.links import is_link
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.place import is_same
@@ -61,6 +62,8 @@ def copy(
                 is_gone = roots.is_gone(record, place.store)
                 report(origin.location, step, "gone" if is_gone else "damaged", problem=None if is_gone else str(error))
                 continue
+            if marker.is_in(origin, origin.list().files) and not is_link(home):
+                marker.write(home)
             was_there = copier.sent == before and any(other.manifest == record.manifest for other in there)
             report(home.location, step, "present" if was_there else "copied", copier.sent - before)
 

@@ -117,7 +117,9 @@ def _is_checkpoint(listing: Listing) -> bool:
 
 def _within(store: Readable, listing: Listing, number: int | None, depth: int = 0) -> Found | None:
     if any(map(manifest.attempt_of, listing.files)):
-        return None
+        # A save of ours that was to replace a checkpoint of DCP's has not got as far as its commit.
+        is_whole = DCP_INDEX in listing.files and any(name.endswith(".distcp") for name in listing.files)
+        return Found() if is_whole and manifest.NAME not in listing.files else None
     is_checkpoint = _is_checkpoint(listing) or LATEST in listing.files
     # Beside its numbered checkpoints, a Trainer's output folder has the final weights alone.
     has_more = "training_args.bin" in listing.files and "optimizer.pt" not in listing.files

@@ -43,6 +43,7 @@ class Foreign:
             contents = tools.read(ForeignFolder(store, cursor), file)
             self._tree: Tree = tree.transform(names.normalise(contents.entries), self._handle)
         self.tool, self.step, self._note, self._store = contents.tool, contents.step, contents.note, store
+        self._written = contents.as_written
         unread = [f"{paths.join(k)} {found[0]}" for k, leaf in tree.leaves(self._tree) if (found := placeholders(leaf))]
         if unread:
             log.warn(
@@ -65,6 +66,11 @@ class Foreign:
 
     def tree(self, rank: int | None = None) -> Tree:
         return self._tree
+
+    def as_written(self) -> Tree:
+        """Like `tree`, but a checkpoint of DCP's has the names that its writer gave."""
+        written: Tree = tree.transform(self._written, self._handle) if self._written else self._tree
+        return written
 
     def generators(self, rank: int) -> dict[str, Any] | None:
         return None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -29,6 +29,8 @@ class Contents:
     step: int | None
     # On the entry `model`.
     note: Note | None = None
+    # Of DCP's: the values as its caller had nested them.
+    as_written: Tree | None = None
 
 
 def read(folder: ForeignFolder, file: str | None) -> Contents:
@@ -73,7 +75,8 @@ def _folder(folder: ForeignFolder) -> Contents:
         values = megatron.read(folder)
         return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor))
     if locate.is_dcp(folder.listing):
-        return _from_values("dcp", dcp.read(folder), folder)
+        written = dcp.read(folder)
+        return replace(_from_values("dcp", written, folder), as_written=written)
     entries, step = _deepspeed(folder)
     tool = "deepspeed" if entries else "accelerate" if "random_states_0.pkl" in folder.listing.files else "transformers"
     for entry, match in _components(folder).items():

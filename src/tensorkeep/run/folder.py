@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorkeep.errors import CheckpointError, StorageError
 from tensorkeep.format import manifest
-from tensorkeep.run import drafts
+from tensorkeep.run import drafts, marker
 from tensorkeep.run.drafts import Contents, Draft, Purpose
 from tensorkeep.runtime import log
 from tensorkeep.storage.files import explained
@@ -41,6 +41,9 @@ def delete(store: Committable, attempt: str | None = None, spare: Container[str]
             erase(found, [own], ())
             return False
         _delete_spares(found, own.attempts)
+        if marker.is_in(store, found.files):
+            store.delete([marker.NAME])
+            store.sync()
         store.delete([manifest.NAME])
         erase(found, [own], own.attempts, spare)
     if found.dead:

@@ -1,6 +1,6 @@
 """From a live state to what a save needs: its values, encoded at once, and its tensors as named leaves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,12 +41,16 @@ class Snapshot:
     notes: bytes | None = None
 
 
-def capture(state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCache) -> Snapshot:
+def capture(
+    state: Mapping[Any, Any], overlap: Overlap, rng: bool, cache: LeafCache, unnamed: Iterable[Optimizer] = ()
+) -> Snapshot:
+    """The state may hold the moments of the `unnamed` optimizers as bare tensors."""
     cache.begin()
     survey = Survey(state := megatron.as_entries(state))
     stale.warn(survey)
     # A save from a closure or a hook has passed the fence already.
     walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap, cache)
+    walk.defer_moments(unnamed)
     encoder = values.Encoder(walk.visit, _LIMIT)
     if survey.implied or survey.substitutes:
         # The encoder does not ask about a dict or a list.
@@ -90,6 +94,13 @@ class Capture:
         self.deferred: set[int] = set()
         if overlap == "all":
             self.deferred = fence.quiet_parameters([view for _, view in survey.modules()], found)
+
+    def defer_moments(self, unnamed: Iterable[Optimizer]) -> None:
+        for optimizer in filter(fence.can_defer, unnamed) if self.overlap != "none" else ():
+            self.fenced.append(optimizer)
+            self.deferred.update(
+                id(m) for held in optimizer.state.values() if type(held) is dict for m in held.values()
+            )
 
     def note(self, keys: Keys, **fields: Any) -> None:
         path = paths.join(keys)

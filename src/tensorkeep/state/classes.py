@@ -4,6 +4,7 @@ The note stands beside the values, where a reader of format version 1 passes ove
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.format import paths, values
@@ -18,6 +19,12 @@ _KEY = None
 def notes(encoder: values.Encoder) -> Tree:
     found = {"values": encoder.classes, "keys": encoder.key_classes}
     return {_KEY: found} if any(found.values()) else {}
+
+
+def moved(notes: Tree, move: Callable[[str], str]) -> Tree:
+    """The note, for a tree in which the value at each path has gone to `move(path)`."""
+    tables = {part: _table(notes.get(_KEY), part, Selection(None, None, None)) for part in ("values", "keys")}
+    return {_KEY: {part: {move(path): name for path, name in table.items()} for part, table in tables.items()}}
 
 
 def reason(name: str, can_register: bool) -> str:

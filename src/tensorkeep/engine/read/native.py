@@ -108,6 +108,10 @@ class NativeSource:
             raise CorruptError(f"{where} is damaged: its values are no dict")
         return decoded
 
+    def boxes_of(self, stored: Stored) -> list[Box]:
+        """The shards in which a tensor is stored."""
+        return [box for _, _, box in self._locate(stored, boxes.whole(stored.shape))] if stored.size else []
+
     def _locate(self, stored: Stored, box: Box) -> list[tuple[int, Shard, Box]]:
         """The shards that `box` touches, each with its rank and the overlap."""
         ranks = self._catalog.writers(self._tensors[stored.name], box) if stored.rank is None else [stored.rank]

@@ -46,6 +46,8 @@ class RestoreOptions:
     map_location: MapLocation = None
     rng: bool = False
     resize: Patterns = None
+    # For a caller that matches names by rules of its own.
+    view: Callable[[Source], Source] | None = None
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "resize"):
@@ -93,7 +95,7 @@ class Restore:
         options, exchange = self._options, self._exchange
         selection, device = options.selection(), allocate.device_of(options.map_location)
         with self._together():
-            source = open_source()
+            source = options.view(open_source()) if options.view else open_source()
             match = Match(
                 self._state,
                 source,

@@ -39,6 +39,8 @@ class SaveOptions:
     compress: bool = False
     reuse: bool = True
     codecs: Mapping[str, str] | None = None
+    # Gives optimizers that are not in the state, though their moments may be.
+    unnamed: Callable[[], list[Any]] = list
 
     def __post_init__(self) -> None:
         if self.overlap not in ("none", "optimizer", "all"):
@@ -92,7 +94,7 @@ class Saver:
 
     def _plan(self, job: Job, state: Mapping[Any, Any], label: Label) -> Staged:
         exchange, place, layouts = job.exchange, job.place, self._layouts
-        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves)
+        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves, self.options.unnamed())
 
         def begin(notes: list[Any]) -> _Opening:
             _check_same(notes, exchange)
