@@ -57,4 +57,5 @@ $(VENV)/.dev: $(VENV)/.test
 $(VENV)/.all: $(VENV)/.dev
 	.ci/install-deepspeed $(VENV)
 	.ci/install-libraries $(VENV)
+	.ci/install-torchtitan $(VENV)
 	touch $@
