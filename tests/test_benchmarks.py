@@ -31,3 +31,12 @@ def test_growth_suite_measures_a_save_and_a_restore_of_each_case(tmp_path):
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 12
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks use O_DIRECT and /proc")
+def test_dcp_suite_measures_its_targets(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "dcp", "--tiny", "--rounds", "1", "--dir", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 3
