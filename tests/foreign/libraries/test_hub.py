@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import pytest
 import torch
@@ -198,3 +199,18 @@ def test_config_that_names_code_or_kernels_runs_none(root, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(model.config.to_diff_dict() | named))
     out = tk.export(root, tmp_path / "out", to="hf", config=tmp_path)
     assert (out / "config.json").read_text() == (tmp_path / "config.json").read_text()
+
+
+def test_processor_travels_too(root, tmp_path):
+    tk.save({"model": tiny(), "extractor": transformers.WhisperFeatureExtractor(feature_size=20)}, root)
+    out = tk.export(root, tmp_path / "out", to="hf")
+    assert transformers.WhisperFeatureExtractor.from_pretrained(out).feature_size == 20
+
+
+def test_without_transformers_an_export_says_that_it_is_unchecked_and_still_loads(root, tmp_path, monkeypatch):
+    tk.save({"model": (model := tiny("mixtral"))}, root)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        with pytest.warns(tk.CheckpointWarning, match="may not load"):
+            out = tk.export(root, tmp_path / "out", to="hf")
+    assert_same(output(loaded(AutoModelForCausalLM, out)), output(model))

@@ -189,3 +189,32 @@ def test_diverged_qlora_is_seen(bases, root):
     next(p for p in model.parameters() if p.requires_grad).data[0, 0] = math.nan
     with pytest.warns(tk.CheckpointWarning, match="NaN"):
         tk.save({"model": tk.Trainable(model)}, root)
+
+
+def test_quantized_base_is_the_same_after_inference_and_another_than_the_plain_one(bases, root, tmp_path):
+    tk.save({"model": tk.Trainable(model := build(bases, "qlora"))}, root)
+    output(model)
+    tk.restore({"model": tk.Trainable(model)}, root)
+    with pytest.raises(tk.MismatchError, match="frozen_base"):
+        tk.restore({"model": (plain := build(bases, seed=1))}, root)
+    tk.restore({"model": plain}, root, skip="model/frozen_base")
+    assert_same(peft.get_peft_model_state_dict(plain), peft.get_peft_model_state_dict(model))
+
+    tk.save({"model": (whole := base(bases, "qlora"))}, root)
+    assert_same(output(AutoModelForCausalLM.from_pretrained(tk.export(root, tmp_path / "out", to="hf"))), output(whole))
+
+
+def test_base_of_torchao_is_left_out_and_compared(root):
+    quantization = pytest.importorskip("torchao.quantization")
+
+    def build(seed):
+        quantization.quantize_(model := tiny(seed=seed, tie_word_embeddings=False), quantization.Int8WeightOnlyConfig())
+        assert type(model.lm_head.weight).__module__.startswith("torchao")
+        model.requires_grad_(False).model.norm.requires_grad_(True)
+        return model
+
+    tk.save({"model": tk.Trainable(build(0))}, root)
+    assert list(tk.load(root)["model"]) == ["model.norm.weight"]
+    tk.restore({"model": build(0)}, root)
+    with pytest.raises(tk.MismatchError, match="frozen_base"):
+        tk.restore({"model": build(1)}, root, skip="model/model.embed_tokens.*")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
@@ -66,6 +66,16 @@ def adapters(folder):
     return found
 
 
+def flattened(folder):
+    def build(base, seed):
+        return FullyShardedDataParallel(with_lora(base, seed), use_orig_params=True, device_id=torch.device("cpu"))
+
+    tk.restore({"model": tk.Trainable(model := build(0, 1))}, folder / "lora-of-two")
+    tk.save({"model": tk.Trainable(model)}, folder / "lora-flat")
+    with pytest.raises(tk.CheckpointError, match="frozen_base"):
+        tk.restore({"model": tk.Trainable(build(1, 1))}, folder / "lora-flat")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
@@ -78,7 +88,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two(folder):
-    return launch(2, [from_the_hub, adapters], folder)
+    return launch(2, [from_the_hub, adapters, flattened], folder)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -107,3 +117,9 @@ def test_adapters_and_the_fingerprint_of_their_base_hold_on_another_number_of_ra
     out = tk.export(folder / "lora-of-two", tmp_path / "out", to="peft")
     assert_same(tensors(out), tensors(folder / "peft"))
     assert models.settings(out / "adapter_config.json") == models.settings(folder / "peft/adapter_config.json")
+
+
+def test_flat_parameters_leave_out_their_frozen_part(two, folder, tmp_path):
+    outcome(two["flattened"])
+    assert_same(tk.load(folder / "lora-flat"), tk.load(folder / "lora-of-one"))
+    assert_same(tensors(tk.export(folder / "lora-flat", tmp_path / "out", to="peft")), tensors(folder / "peft"))
