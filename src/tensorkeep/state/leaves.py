@@ -72,6 +72,8 @@ class Leaf(msgspec.Struct, gc=False):
     deferred: bool
     motion: Motion
     watch: Watch = Watch.NOTHING
+    # For another tool to read: the number of its file on rank 0, and its key there.
+    exposed: tuple[int, str] | None = None
 
 
 # A leaf without its tensor: the tensor's position in a list, its box, the rest of the leaf, and the reference to it.

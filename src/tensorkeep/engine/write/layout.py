@@ -42,6 +42,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     deferred: bool
     motion: Motion
     codec: str | None
+    exposed: tuple[int, str] | None = None
 
     @property
     def size(self) -> int:
@@ -102,7 +103,7 @@ def share(
         for box, tensor in shards:
             # A device checks frozen weights at the call, and their copy must be of that moment too.
             deferred = leaf.deferred and (leaf.motion is not Motion.FROZEN or tensor.is_cpu)
-            parts.append(Part(leaf.name, leaf.dtype, box, leaf.watch, deferred, leaf.motion, codec))
+            parts.append(Part(leaf.name, leaf.dtype, box, leaf.watch, deferred, leaf.motion, codec, leaf.exposed))
             tensors.append(tensor)
     return parts, tensors, own
 
@@ -152,16 +153,22 @@ class Layout:
         self.packed: set[int] = set()
         self._block = block
         steady_groups = {} if volatile is None else _steady_groups(parts, volatile)
-        groups = defaultdict(list)
+        groups, exposed = defaultdict(list), defaultdict(list)
         for position, part in enumerate(parts):
+            if part.exposed:
+                exposed[part.exposed[0]].append(position)
+                continue
             # A file of empty tensors would have no block to be written with, if it had no header either.
             packed = bool((compress or part.codec) and part.size)
             groups[part.deferred, position not in steady_groups, steady_groups.get(position, ()), packed].append(
                 position
             )
-        for (deferred, moves, _, packed), positions in sorted(groups.items()):
+        for positions in (*exposed.values(), *groups.values()):
             # Wide elements first keeps every element aligned, so none is cut by a chunk's edge.
             positions.sort(key=lambda at: (-parts[at].dtype.itemsize, -parts[at].watch))
+        for _, positions in sorted(exposed.items()):
+            self._add_file(positions, deferred=False, packed=False)
+        for (deferred, moves, _, packed), positions in sorted(groups.items()):
             for members in self._files(positions):
                 if not moves:
                     self.steady.append(len(self.sizes))
@@ -185,7 +192,8 @@ class Layout:
         file, parts = len(self.headers), [self.parts[at] for at in positions]
         if packed:
             self.packed.add(file)
-        head = b"" if packed else header.encode((part.name, part.dtype, part.box) for part in parts)
+        keys = (part.exposed[1] if part.exposed else part.name for part in parts)
+        head = b"" if packed else header.encode((key, p.dtype, p.box) for key, p in zip(keys, parts, strict=True))
         extents, start = [], len(head)
         for position, part in zip(positions, parts, strict=True):
             size = part.size

@@ -36,6 +36,8 @@ class LeafSpec(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # For a regular layout: which of the rank's meshes, and the dimension that each of its last axes cuts.
     mesh: int | None = None
     dims: tuple[int, ...] = ()
+    # Rank 0 writes all of it.
+    is_exposed: bool = False
 
 
 class Outline(NamedTuple):
@@ -64,7 +66,9 @@ def _describe(leaves: Sequence[Leaf], members: tuple[int, ...]) -> tuple[list[Le
             mesh = meshes.setdefault(arranged[split], len(meshes))
             dims = tuple(dim for _, dim in split.cuts)
         name = dtypes.NAMES[leaf.dtype]
-        specs.append(LeafSpec(leaf.name, name, leaf.shape, leaf.role, leaf.is_parameter, mesh, dims))
+        specs.append(
+            LeafSpec(leaf.name, name, leaf.shape, leaf.role, leaf.is_parameter, mesh, dims, bool(leaf.exposed))
+        )
     return specs, list(meshes)
 
 

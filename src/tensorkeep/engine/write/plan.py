@@ -130,7 +130,7 @@ class _Assignment:
                 gridded[holders[0], spec.mesh].append(spec)
             elif spec.role is Role.SHARDED:
                 self._writers[name] = []
-            elif name in per_rank or len(self._outlines) == 1:
+            elif name in per_rank or spec.is_exposed or len(self._outlines) == 1:
                 self._writers[name] = self._groups[holders[0]].ranks[0]
             else:
                 shared[spec.is_parameter, tuple(holders)].append(spec)

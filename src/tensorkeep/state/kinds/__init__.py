@@ -10,6 +10,7 @@ from tensorkeep.state.kinds.array import ArrayKind
 from tensorkeep.state.kinds.config import ConfigKind
 from tensorkeep.state.kinds.container import ContainerKind
 from tensorkeep.state.kinds.deepspeed import DeepSpeedKind
+from tensorkeep.state.kinds.exposed import ExposedKind
 from tensorkeep.state.kinds.generator import GeneratorKind
 from tensorkeep.state.kinds.kind import Kind
 from tensorkeep.state.kinds.loader import BareLoaderKind, LoaderKind
@@ -36,6 +37,7 @@ KINDS: list[Kind] = [
     TensorKind(),
     ArrayKind(),
     PerRankKind(),
+    ExposedKind(),
     ConfigKind(),
     TrainableKind(),
     TokenizerKind(),
