@@ -7,6 +7,7 @@ _EXTRAS = {
     "accelerate": "accelerate",
     "lightning": "lightning",
     "deepspeed": "deepspeed",
+    "transformers": "transformers",
     "cloud": "obstore",
     "peers": "grpc",
 }

@@ -36,6 +36,7 @@ COMMANDS = {
 }
 CALLS = {
     "load('tensorkeep.integrations.accelerate')": "accelerate",
+    "load('tensorkeep.integrations.transformers')": "transformers",
     "load('tensorkeep.integrations.lightning')": "lightning",
     "deepspeed.save_checkpoint(None, 'zero')": "deepspeed",
     "deepspeed.load_checkpoint(None, 'zero')": "deepspeed",

@@ -19,6 +19,7 @@ MODULES = [
     ".integrations.accelerate",
     ".integrations.lightning",
     ".integrations.deepspeed",
+    ".integrations.transformers",
 ]
 # Users get these objects, and do not make them or call this.
 INTERNAL = (".Checkpoint.__init__", ".MPFuture.__init__", ".select")

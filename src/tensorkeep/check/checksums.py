@@ -23,7 +23,7 @@ from tensorkeep.state.leaves import Leaf, is_dense
 Measurement = tuple[Checksums, list[str]]
 
 # By an entry that marks a framework's state: the entries in which it notes how far its loops and loaders are.
-_POSITIONS = {"accelerator": ["loaders"], "pytorch-lightning_version": ["loops"]}
+_POSITIONS = {"accelerator": ["loaders"], "progress": ["loaders"], "pytorch-lightning_version": ["loops"]}
 _PLAIN = (bool, int, float, str, type(None))
 
 

@@ -1,0 +1,1 @@
+from tests.integrations.accelerate.conftest import fresh_accelerate  # noqa: F401
