@@ -244,6 +244,20 @@ def dcp(page):
         assert_same(dict(tk.load(path)["app"]["model"]), dict(before["model"].state_dict()))
 
 
+def huggingface(page):
+    from accelerate.state import AcceleratorState, GradientState
+
+    from tests.integrations.transformers import parts
+
+    page.cleanup.callback(AcceleratorState._reset_state, reset_partial_state=True)
+    page.cleanup.callback(GradientState._reset_state)
+    dataset = [sample | {"labels": sample["input_ids"]} for sample in parts.samples(16)]
+    page.names |= {"model": parts.gpt2(), "tokenizer": parts.tokenizer(), "dataset": dataset}
+    yield
+    assert sorted(os.listdir("run")) == ["checkpoint-20", "checkpoint-30"]
+    assert_same(page.names["tuned"].state_dict(), page.names["model"].state_dict())
+
+
 def lightning(page):
     from lightning import Fabric, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint

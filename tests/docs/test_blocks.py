@@ -23,6 +23,7 @@ EXAMPLES = {
     "deepspeed_zero.py": "integrations/deepspeed_call_cases.py",
     "fsdp2.py": "ranks/test_torchrun.py",
     "lightning_training.py": "integrations/lightning/test_trainer.py",
+    "lora_finetuning.py": "integrations/transformers/test_example.py",
 }
 
 

@@ -10,13 +10,15 @@ import tensorkeep as tk
 from tests.docs.page import PAGES, REPOSITORY, blocks
 from tests.training import assert_same, frozen, make_state
 
-# These belong to the base classes of Accelerate, Lightning and `concurrent.futures`, which document them.
+# These belong to the base classes of the frameworks and of `concurrent.futures`, which document them.
 INHERITED = {
     "prepare_data_loader",
     "save_model_func_kwargs",
     "load_model_func_kwargs",
     "remove_checkpoint",
     "teardown",
+    "dataloader",
+    "num_batches",
     "fn",
 }
 

@@ -16,6 +16,7 @@ from tests.check.scripts import causes, check, contents, write
 EXAMPLES = Path(__file__).parents[3] / "examples"
 # The stop, and the steps after it.
 FORKED = {"accelerate_training.py": (10, 20), "deepspeed_zero.py": (10, 10), "lightning_training.py": (16, 20)}
+ON_A_MODEL = {"fsdp2.py", "lora_finetuning.py"}
 TRAIN = ["python", "train.py", "run"]
 
 
@@ -32,7 +33,7 @@ def as_one_rank(monkeypatch):
         monkeypatch.setenv(name, str(value))
 
 
-@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"fsdp2.py"}))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - ON_A_MODEL))
 def test_an_example_passes(name, forked, request):
     if name == "deepspeed_zero.py":
         if not importlib.util.find_spec("deepspeed"):
@@ -56,6 +57,19 @@ def test_the_example_of_fsdp_passes_under_torchrun():
     result = check(command=[*torchrun, EXAMPLES / "fsdp2.py", "--model", "gpt2", "--root", "run"])
     assert (result["code"], result["stop"], result["steps"]) == (0, 7, 20), result
     assert os.listdir() == ["gpt2"]
+
+
+def test_the_example_of_lora_passes_and_leaves_the_users_checkpoints_alone(forked):
+    from tests.integrations.transformers import parts
+
+    parts.gpt2().save_pretrained("gpt2")
+    parts.tokenizer().save_pretrained("gpt2")
+    tk.save({"other": torch.ones(3)}, "run/checkpoint-500")
+    before = contents("run")
+    example("lora_finetuning.py")
+    result = check(command=[*TRAIN, "--model", "gpt2"])
+    assert (result["code"], result["stop"], result["steps"]) == (0, 10, 20), result
+    assert contents("run") == before
 
 
 def test_an_omission_is_named_through_accelerate(forked):
