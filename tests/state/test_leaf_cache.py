@@ -105,6 +105,14 @@ def test_so_is_any_run_of_changes(seed):
         assert described(state, cache) == described(state, LeafCache()), change
 
 
+def test_a_note_beside_the_values_is_not_taken_for_another_with_its_bytes():
+    state, cache, notes = trained(), LeafCache(), {"seen": np.zeros(4, np.int32)}
+    layer(state).register_state_dict_post_hook(lambda module, values, prefix, metadata: metadata.update(notes))
+    described(state, cache)
+    notes["seen"] = np.zeros((2, 2), np.float32)
+    assert described(state, cache) == described(state, LeafCache())
+
+
 def test_a_checkpointer_stores_the_new_tensors_and_keeps_no_old_one_alive(root):
     state = trained()
     del state["optim"]

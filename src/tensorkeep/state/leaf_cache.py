@@ -58,7 +58,8 @@ class LeafCache:
             return None
         stamp += list(map(last.get, addresses)), leaves.is_per_rank(keys)
         known = self._last.get(keys)
-        if known and known.stamp == stamp and leaves.by_name.keys().isdisjoint(known.patterns):
+        # What could not be encoded once for all has more than built-ins, and `marshal` sees only an array's bytes.
+        if known and known.stored.encoded and known.stamp == stamp and leaves.by_name.keys().isdisjoint(known.patterns):
             leaves.repeat(known.patterns, tensors, addresses)
         else:
             built, patterns = build(), leaves.patterns(last)
