@@ -74,3 +74,14 @@ def test_masks_and_records_may_hold_any_value(root):
     records = {"best": torch.tensor(inf), "losses": torch.tensor([1, nan]), "metrics": {"a": torch.full((2, 2), nan)}}
     assert not is_bad({"model": model, "ema": Wrapper(model), **records}, root)
     assert not is_bad({"model": Wrapper(model), "mask": torch.full((4, 4), -inf)}, root)
+
+
+@pytest.mark.filterwarnings("ignore::tensorkeep.CheckpointWarning")
+def test_beside_a_module_a_table_is_a_weight_only_with_the_shape_of_one(root):
+    def tables(*shape):
+        return [{"val": {"confusion": torch.full(shape, nan)}}, {"env.high": torch.full(shape, inf)}]
+
+    assert not any(is_bad({"model": nn.Linear(4, 4), **table}, root) for table in tables(3, 3))
+    assert all(is_bad({"model": nn.Linear(4, 4), **table}, root) for table in tables(4, 4))
+    assert all(is_bad(table, root) for table in tables(3, 3))
+    assert is_bad({"model": nn.Linear(4, 4), "teacher": {"proj": torch.full((3, 3), nan)}}, root)

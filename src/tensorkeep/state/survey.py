@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -198,16 +199,29 @@ class Survey:
         return {id(wrappers.bare(getattr(s, "optimizer", None))): s for s in map(wrappers.bare, found)}
 
     @cached_property
+    def _claimed(self) -> set[int]:
+        return {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+
+    @cached_property
+    def shapes(self) -> set[torch.Size]:
+        """Those of the modules' weights."""
+        values = (value for _, view in self.modules() for value in view.values.values())
+        return {torch.Size(v.shape) for v in values if isinstance(v, nn.Parameter | Sharded) and not is_lazy(v)}
+
+    @cached_property
     def unclaimed(self) -> dict[Hashable, tuple[torch.Tensor, NamedParameter]]:
         """By name, the whole parameters that no optimizer of the state has."""
-        claimed = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
         return {
             named.name: (declared.parameter, named)
             for _, view in self.modules()
             for declared in view.declared()
-            if id(declared.parameter) not in claimed and not declared.window
+            if not self.is_stepped(declared.parameter) and not declared.window
             for named in self._named[id(declared.parameter)]
         }
+
+    def is_stepped(self, value: Any) -> bool:
+        """Whether an optimizer of the state has this parameter."""
+        return id(value) in self._claimed
 
     def has(self, parameter: torch.Tensor) -> bool:
         """Whether it belongs to a module of the state."""

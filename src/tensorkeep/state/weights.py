@@ -7,7 +7,7 @@ path and its shape to tell it from a mask or a metric, whose NaN or infinity mus
 import enum
 import re
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -76,15 +76,19 @@ def moments_held_by(holder: Any) -> Iterator[int]:
     return filter(None, (address(moment) for moment in moments if isinstance(moment, torch.Tensor)))
 
 
-def watch(tensor: torch.Tensor, keys: Keys) -> Watch:
-    """For a tensor that is neither a parameter nor a module's buffer."""
+def watch(tensor: torch.Tensor, keys: Keys, shapes: Callable[[], set[torch.Size]]) -> Watch:
+    """For a tensor that is neither a parameter nor a module's buffer. `shapes` are those of the modules' weights."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return Watch.NOTHING
-    return _by_name(keys[:-1], keys[-1], min(tensor.dim(), 2))
+    if (found := _by_name(keys[:-1], keys[-1], min(tensor.dim(), 2))) is not None:
+        return found
+    # Beside a module, a tensor whose name does not tell is a weight only as a copy of one of the module's.
+    return Watch.NAN_AND_PLUS_INFINITY if not shapes() or tensor.shape in shapes() else Watch.NOTHING
 
 
 @lru_cache(1 << 16)
-def _by_name(holder: Keys, key: Hashable, dims: int) -> Watch:
+def _by_name(holder: Keys, key: Hashable, dims: int) -> Watch | None:
+    """`None` for what may as well be a weight as a table of another kind."""
     owner, _, name = paths.text(key).rpartition(".")
     above = paths.dotted(holder)
     is_in_model = bool(owner or _MODEL.search(above))
@@ -96,5 +100,6 @@ def _by_name(holder: Keys, key: Hashable, dims: int) -> Watch:
     # Some models call their mask `bias`.
     if _WEIGHT.search(name) or (dims == 1 and _BIAS.fullmatch(name)):
         return Watch.NAN_AND_INFINITY
-    is_likely = is_in_model or _MODEL.search(name) or (holder and dims > 1)
-    return Watch.NAN_AND_PLUS_INFINITY if is_likely else Watch.NOTHING
+    if _MODEL.search(above) or _MODEL.search(owner) or _MODEL.search(name):
+        return Watch.NAN_AND_PLUS_INFINITY
+    return None if owner or (holder and dims > 1) else Watch.NOTHING

@@ -51,7 +51,7 @@ class TensorKind(Kind):
         elif capture.leaves.parameters and weights.address(value) in capture.leaves.parameters:
             use = _OTHER[Watch.NAN_AND_INFINITY]
         else:
-            use = _OTHER[weights.watch(value, keys)]
+            use = _OTHER[weights.watch(value, keys, lambda: capture.survey.shapes)]
         return capture.leaves.add(value, keys, use, id(value) in capture.deferred)
 
     def check(self, value: Any, keys: Keys) -> None:
