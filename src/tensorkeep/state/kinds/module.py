@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -80,11 +81,19 @@ def rehearse(view: ModuleView, stored: Any, keys: Keys, matching: Matching) -> N
     hooked = _hooked(view)
     other = {key for key in live if hooked and key.startswith(hooked) and _has_other_shape(live[key], stored.get(key))}
     resized = {key: live[key].shape for key in other if matching.resizing.allows(live[key], (*keys, key))}
-    if (live.keys() != stored.keys() or other - resized.keys()) and (
-        found := rehearsal.rehearse(view, stored, resized)
-    ):
+    is_other = live.keys() != stored.keys() or other - resized.keys() or (hooked and _has_other_version(live, stored))
+    if is_other and (found := rehearsal.rehearse(view, stored, resized)):
         matching.rehearsed[id(view), keys] = found
         matching.moved |= {(*keys, new): (*keys, old) for new, old in found.renamed.items()}
+
+
+def _has_other_version(live: Tree, stored: Tree) -> bool:
+    """Whether a part's stored version is another, for which its hooks may exchange values among the same names."""
+    theirs = modules.versions(stored)
+    return isinstance(theirs, dict) and any(
+        isinstance(old := theirs.get(name), dict) and old.get("version") != own.get("version")
+        for name, own in modules.versions(live, {}).items()
+    )
 
 
 def _hooked(view: ModuleView) -> tuple[str, ...]:
@@ -157,7 +166,10 @@ def _restore(module: nn.Module, stored: Any, keys: Keys, matching: Matching) -> 
             handed = {key: value for key, value in values.items() if key not in scales}
             if not modules.overrides(view.module, "load_state_dict"):
                 handed = {key: value.tensor if isinstance(value, Sharded) else value for key, value in handed.items()}
-            _, ignored = view.load(handed, modules.versions(stored, {}))
+            copies = rehearsal.Copies(are_done=True)
+            with copies if hooked and matching.survey.optimizers else nullcontext():
+                _, ignored = view.load(handed, modules.versions(stored, {}))
+            _note_unfollowed(view, copies.renamed(view, handed), keys, matching)
             _note_ignored(
                 module, {key: handed[key] for key in ignored if key in handed and key in live}, keys, matching
             )
@@ -219,6 +231,15 @@ def _apart(live: torch.Tensor, stored: Any, keys: Keys, matching: Matching) -> F
             matching.fill(resized := live.detach().clone(), stored, keys)
             return lambda: resized
     return matching.fresh(stored)
+
+
+def _note_unfollowed(view: ModuleView, renamed: dict[str, str], keys: Keys, matching: Matching) -> None:
+    """Optimizer state follows only the hooks that have been rehearsed."""
+    for new, old in renamed.items():
+        place, value = (*keys, new), view.values.get(new)
+        if place not in matching.moved and value is not view.values.get(old) and matching.survey.is_stepped(value):
+            why = "got another name's value from a load hook, and optimizer state has not followed"
+            matching.note(place, f"{why}. Exchange the names with rename= in place of the hook")
 
 
 def _note_ignored(module: nn.Module, ignored: Tree, keys: Keys, matching: Matching) -> None:

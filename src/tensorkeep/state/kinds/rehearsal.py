@@ -24,17 +24,26 @@ class Rehearsal(NamedTuple):
     renamed: dict[str, str]
 
 
-class _NoCopies(TorchFunctionMode):
-    """Notes each `copy_` and leaves it undone, on the thread that restores."""
+class Copies(TorchFunctionMode):
+    """Notes the target and the source of each `copy_` on the thread that restores, and may leave it undone."""
 
-    def __init__(self) -> None:
-        self.copies: list[tuple[Any, Any]] = []
+    def __init__(self, are_done: bool) -> None:
+        self._are_done = are_done
+        self._seen: list[tuple[Any, Any]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.Tensor.copy_:
-            return func(*args, **(kwargs or {}))
-        self.copies.append((args[0], args[1]))
-        return args[0]
+        if func is torch.Tensor.copy_ and len(args) > 1:
+            self._seen.append((args[0], args[1]))
+        return func(*args, **(kwargs or {})) if self._are_done or func is not torch.Tensor.copy_ else args[0]
+
+    def renamed(self, view: ModuleView, handed: Tree) -> dict[str, str]:
+        """For each parameter that was copied from another key of `handed` than its own, that key."""
+        if not self._seen:
+            return {}
+        sources = {id(tensor): key for key, tensor in handed.items()}
+        targets = {id(p): prefix + name for prefix, part in view.parts for name, p in modules.parameters(part).items()}
+        pairs = [(targets.get(id(target)), sources.get(id(source))) for target, source in self._seen]
+        return {new: old for new, old in pairs if new and old and handed.get(new) is not handed[old]}
 
 
 def _stand_in(tensor: Any) -> torch.Tensor:
@@ -87,15 +96,8 @@ def rehearse(view: ModuleView, stored: Tree, shapes: dict[str, Any]) -> Rehearsa
         for key, (shape, dtype) in forms.items()
         if isinstance(key, str) and not key.endswith(modules.EXTRA_STATE)
     }
-    sources = {id(tensor): key for key, tensor in hollow.items()}
-    with _stand_ins(view), suppress(Exception), _NoCopies() as mode:
+    with _stand_ins(view), suppress(Exception), Copies(are_done=False) as copies:
         missing, unexpected = view.load(hollow, tree.transform(modules.versions(stored, {}), lambda leaf: leaf))
-        targets = {
-            id(tensor): prefix + name
-            for prefix, part in view.parts
-            for name, tensor in modules.parameters(part).items()
-        }
-        pairs = [(targets.get(id(target)), sources.get(id(source))) for target, source in mode.copies]
-        renamed = {new: old for new, old in pairs if new and old and new != old}
-        return Rehearsal(set(missing), {*unexpected, *(stored.keys() - hollow.keys())}, renamed)
+        unexpected = {*unexpected, *(stored.keys() - hollow.keys())}
+        return Rehearsal(set(missing), unexpected, copies.renamed(view, hollow))
     return None
