@@ -54,6 +54,11 @@ class Classes:
         below = self._paths[bisect_left(self._paths, f"{path}/") : bisect_left(self._paths, f"{path}0")]
         return {place: self._all[place] for place in (path, *below) if place in self._all}
 
+    def lost_at(self, keys: Keys) -> dict[str, str]:
+        """The same for the value at `keys` and its keys, without its items."""
+        path = paths.join(keys) if self._all else ""
+        return {path: self._all[path]} if path in self._all else {}
+
     def lost_keys(self, keys: Keys) -> dict[str, str]:
         """The same for the keys of the dict at `keys` alone."""
         path = paths.join(keys) if self._of_keys else ""

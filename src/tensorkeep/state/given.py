@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorkeep.compat import optimizers
 from tensorkeep.format.tree import Tree
-from tensorkeep.state import wrappers
+from tensorkeep.state import fence, wrappers
 
 # Stands for a value that is not known, or not plain enough to compare.
 UNKNOWN: Any = object()
@@ -45,13 +45,19 @@ def first_seen(entry: Any) -> Any:
 
 
 def of_optimizer(optimizer: Optimizer) -> Tree:
-    """What a checkpoint keeps: its constructor's arguments and, if known, what each group had in their stead."""
+    """What a checkpoint keeps: its class, its constructor's arguments and what each group had instead, if known."""
     # A tensor among the defaults is the one that a scheduler writes to.
     found = getattr(optimizer, "defaults", {}).items()
     defaults = _plain_items({key: value for key, value in found if not isinstance(value, torch.Tensor)})
     if (groups := first_seen(optimizer)) is not None:
         groups = [{key: value for key, value in g.items() if defaults.get(key, UNKNOWN) != value} for g in groups]
-    return {"defaults": defaults, "groups": groups}
+    return {"defaults": defaults, "groups": groups, "class": algorithm(optimizer)}
+
+
+def algorithm(optimizer: Optimizer) -> str | None:
+    """The name of the optimizer of torch's that it is, or is derived from."""
+    bases = (base for base in type(fence.stepper(optimizer)).__mro__ if base is not Optimizer)
+    return next((base.__name__ for base in bases if base.__module__.startswith("torch.optim.")), None)
 
 
 def settings(scheduler: Any) -> Tree:

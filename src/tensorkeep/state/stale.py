@@ -83,7 +83,7 @@ def _is_from_optimizer(held: Tree, survey: Survey, optimizer: Optimizer) -> bool
 
 
 def _has_kept_up(held: Tree, optimizer: Optimizer) -> bool:
-    if sum(map(bool, held["state"].values())) != sum(map(bool, optimizer.state.values())):
+    if sum(map(wrappers.has_state, held["state"].values())) != sum(map(wrappers.has_state, optimizer.state.values())):
         return False
     return len(held["param_groups"]) == len(optimizer.param_groups) and all(
         value is live.get(key) or not isinstance(value, int | float) or value == live.get(key)

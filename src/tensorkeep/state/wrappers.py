@@ -105,6 +105,11 @@ def is_torchs(value: object) -> bool:
     return type(bare(value)).__module__.startswith("torch.optim.")
 
 
+def has_state(moments: object) -> bool:
+    """Whether what an optimizer holds for a parameter is more than the empty dict that a look at it makes."""
+    return not isinstance(moments, dict) or bool(moments)
+
+
 def is_partitioned(optimizer: object) -> bool:
     return is_a(bare(optimizer), *optimizers.PARTITIONED)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from tensorkeep.format import paths, tree, typed
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.typed import Typed
@@ -65,12 +67,12 @@ class EnumKind(PlainKind):
         return lambda: type(template)(stored)
 
 
-def fresh(stored: Any, keys: Keys, matching: Matching) -> Finish:
+def fresh(stored: Any, keys: Keys, matching: Matching, device: torch.device | None = None) -> Finish:
     """A stored value for which the live state has no pattern. What cannot get its class back is inexact."""
     matching.report.inexact |= matching.classes.lost_within(keys)
     if type(stored) not in containers.SCALARS:
         _note_plain(stored, keys, matching)
-    return matching.fresh(stored)
+    return matching.fresh(stored, device)
 
 
 def _note_plain(node: Any, keys: Keys, matching: Matching) -> None:

@@ -19,6 +19,7 @@ from tensorkeep.runtime import log
 from tensorkeep.state import containers, fence, given, sharded, wrappers
 from tensorkeep.state.allocate import CPU
 from tensorkeep.state.kinds.kind import Finish
+from tensorkeep.state.kinds.optimizer.algorithm import check_algorithm
 from tensorkeep.state.kinds.optimizer.groups import restore_groups
 from tensorkeep.state.kinds.optimizer.members import Group, added_groups, stored_names, tell_apart, was_skipped
 from tensorkeep.state.kinds.optimizer.moments import Moments
@@ -85,7 +86,7 @@ def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, An
         for position, moments in held.items():
             if type(position) is not int:
                 state[position] = moments
-            elif moments:
+            elif wrappers.has_state(moments):
                 parameter, parts = members[position]
                 for named in parts:
                     # A rank without a part of the parameter never steps it, so a count there is stale.
@@ -107,20 +108,23 @@ def _capture(optimizer: Optimizer, keys: Keys, capture: Capture) -> dict[str, An
 
 
 def _capture_moments(moments: Any, keys: Keys, named: NamedParameter, deferred: bool, capture: Capture) -> Any:
+    window, whole = named.window, named.whole
+
+    def leaf(value: Any, place: Keys) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        use = _MOMENT
+        if whole and whole.like and whole.local is not None and place[-1] != "step":
+            is_alike = type(value) in PLAIN and is_dense(value) and value.shape == whole.local.shape
+            value, use = (whole.like(value), use) if is_alike else (value, _OF_A_BOX)
+        elif window and value.layout == torch.strided:
+            # A flat parameter's count is copied for each name, or `tk.load` would give them one to share.
+            value = sharded.of_window(window, value) if value.dim() else value.clone()
+        return capture.leaves.add(value, place, use, deferred)
+
     if not isinstance(moments, dict):
-        return moments
-    stored, window, whole = dict(moments), named.window, named.whole
-    for key, value in moments.items():
-        if isinstance(value, torch.Tensor):
-            use = _MOMENT
-            if whole and whole.like and whole.local is not None and key != "step":
-                is_alike = type(value) in PLAIN and is_dense(value) and value.shape == whole.local.shape
-                value, use = (whole.like(value), use) if is_alike else (value, _OF_A_BOX)
-            elif window and value.layout == torch.strided:
-                # A flat parameter's count is copied for each name, or `tk.load` would give them one to share.
-                value = sharded.of_window(window, value) if value.dim() else value.clone()
-            stored[key] = capture.leaves.add(value, (*keys, key), use, deferred)
-    return stored
+        return leaf(moments, keys)
+    return {key: leaf(value, (*keys, key)) for key, value in moments.items()}
 
 
 def _has_usual_form(live: Optimizer, stored: Any) -> bool:
@@ -158,10 +162,11 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
     held = {id(p) for group in matching.survey.masters.get(optimizer) or _members(inner) for p in group}
     held |= {id(p) for group in added for p, _ in group}
     members = [{names[named.name] for _, parts in group for named in parts} for group in groups]
+    check_algorithm(optimizer, stored_groups, stored_state, keys, matching)
     planned = restore_groups(optimizer, members, stored_groups, keys, matching)
 
     selection = matching.selection
-    states: dict[torch.Tensor, dict[Any, Finish]] = {}
+    states: dict[torch.Tensor, Finish] = {}
     for (settings, _), group in zip(planned, groups, strict=True):
         for parameter, parts in group:
             live, taken = inner.state.get(parameter, {}), []
@@ -169,7 +174,7 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
                 place, name = (*keys, "state", named.name), names[named.name]
                 if named.keys and not selection.is_everything and selection.skips(paths.join(named.keys)):
                     matching.report.skipped.append(paths.join(place))
-                elif not isinstance(stored_state.get(name, {}), dict):
+                elif not isinstance(stored_state.get(name, {}), dict) and (named.window or given.algorithm(optimizer)):
                     matching.refuse(place, stored_state[name], "an optimizer's dict for one parameter")
                 elif name in stored_state or (name in known and not matching.is_excluded(place)):
                     as_stored = named if by_position or name == named.name else named._replace(name=name)
@@ -200,12 +205,12 @@ def _restore(optimizer: Optimizer, stored: Any, keys: Keys, matching: Matching) 
         state = {
             key: value
             for key, value in inner.state.items()
-            if (value if isinstance(key, torch.Tensor) else not known or matching.is_excluded((*keys, "state", key)))
+            if isinstance(key, torch.Tensor) or not known or matching.is_excluded((*keys, "state", key))
         }
-        for parameter, moments in states.items():
-            state[parameter] = {key: done() for key, done in moments.items()}
-            if not moments:
-                del state[parameter]
+        state |= {parameter: done() for parameter, done in states.items()}
+        state = {
+            key: value for key, value in state.items() if not isinstance(key, torch.Tensor) or wrappers.has_state(value)
+        }
         beside, rest = extras()
         settings = [{key: done() for key, done in group.taken.items()} for group in planned]
         for group, new in zip(added, settings[len(settings) - len(added) :], strict=True):
@@ -263,6 +268,9 @@ def _install(optimizer: Optimizer, state: Tree, settings: list[Tree], rest: Tree
     packed = [group | {"params": [position[id(p)] for p in group["params"]]} for group in groups]
     inner.load_state_dict({"state": by_position, "param_groups": packed, **rest})
     for parameter in parameters:
+        if not isinstance(state.get(parameter, {}), dict):
+            inner.state[parameter] = state[parameter]
+            continue
         for key, ours in state.get(parameter, {}).items():
             theirs = inner.state.get(parameter, {}).get(key)
             was_cast = (

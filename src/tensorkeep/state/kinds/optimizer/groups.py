@@ -59,7 +59,6 @@ def restore_groups(
                 matching.report.inexact[paths.join((*place, key))] = why
                 del values[key]
         if found:
-            _check_kind(optimizer, live, source, keys, matching)
             _note_added(optimizer, live, source, place, matching)
         skipped = _skipped_rates((*keys, "param_groups", found[0]), matching) if found and live else {}
         if skipped or ("lr" in source and "lr" not in values):
@@ -68,9 +67,11 @@ def restore_groups(
             values = {key: value for key, value in values.items() if key not in _BASE_RATES or key not in live}
         if found and live:
             replaced.append((position, found[0], values))
-        taken = {
-            key: _setting(live.get(key), value, uses[id(live.get(key))] > 1, matching) for key, value in values.items()
-        }
+        taken = {}
+        for key, value in values.items():
+            mine = live.get(key) if live else optimizer.defaults.get(key)
+            is_own = bool(live) and uses[id(mine)] == 1
+            taken[key] = _setting(mine, value, is_own, (*keys, "param_groups", found[0], key), matching)
         if skipped and "lr" in taken and "initial_lr" in live and (old := (source | skipped).get("initial_lr")):
             floor = getattr(matching.survey.schedulers.get(id(wrappers.bare(optimizer))), "eta_min", 0)
             taken["lr"] = partial(_rescaled, taken["lr"], matching.allocator.value(old, CPU), live["initial_lr"], floor)
@@ -114,22 +115,15 @@ def _differ(settings: list[Any]) -> bool:
     return len({merge.encode(s.tolist() if isinstance(s, torch.Tensor) else s) for s in settings}) > 1
 
 
-def _setting(live: Any, stored: Any, shared: bool, matching: Matching) -> Finish:
-    if isinstance(live, torch.Tensor) and isinstance(stored, Stored):
-        value = matching.allocator.tensor(stored, live.device)
-        # A compiled or captured step holds on to the tensor of its learning rate.
-        return lambda: live.copy_(value) if live.shape == value.shape and not shared else value
-    return matching.allocator.value(stored, CPU)
-
-
-def _check_kind(optimizer: Optimizer, live: Tree, stored: Tree, keys: Keys, matching: Matching) -> None:
-    """Versions of torch differ by a setting or so. Several on each side mean another algorithm."""
-    foreign = [key for key in stored if key not in live and key not in SET_BY_SCHEDULERS]
-    lacking = [key for key in optimizer.defaults if key not in stored]
-    if len(foreign) > 1 and len(lacking) > 1:
-        matching.report.problems[paths.join(keys)] = (
-            f"stored an optimizer with {foreign[0]} and {foreign[1]}, wanted {type(optimizer).__name__}"
-        )
+def _setting(live: Any, stored: Any, is_own: bool, keys: Keys, matching: Matching) -> Finish:
+    """`is_own` says that no other group or setting has the tensor `live`."""
+    if not isinstance(stored, Stored):
+        return matching.rebuild(live, stored, keys)
+    if not isinstance(live, torch.Tensor):
+        return matching.allocator.value(stored, CPU)
+    value = matching.allocator.tensor(stored, live.device)
+    # A compiled or captured step holds on to the tensor of its learning rate.
+    return lambda: live.copy_(value) if live.shape == value.shape and is_own else value
 
 
 def _note_added(optimizer: Optimizer, live: Tree, stored: Tree, place: Keys, matching: Matching) -> None:

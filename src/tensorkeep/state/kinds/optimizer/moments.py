@@ -17,9 +17,10 @@ from tensorkeep.format.boxes import Shape
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
+from tensorkeep.format.typed import Typed
 from tensorkeep.state import inner, leaves, sharded
 from tensorkeep.state.allocate import CPU, with_huge_pages
-from tensorkeep.state.kinds import subclass
+from tensorkeep.state.kinds import plain, subclass
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.tensor import has_memory
 from tensorkeep.state.sharded import differs_in_padding
@@ -27,6 +28,9 @@ from tensorkeep.state.sharded import differs_in_padding
 if TYPE_CHECKING:
     from tensorkeep.state.matching import Matching
     from tensorkeep.state.survey import NamedParameter
+
+# The key of a parameter's state that is no dict, but a tensor or a list, say.
+_WHOLE = object()
 
 
 class Moments:
@@ -37,7 +41,7 @@ class Moments:
         optimizer: Optimizer,
         settings: Tree,
         parameter: torch.Tensor,
-        live: Tree,
+        live: Any,
         matching: Matching,
         by_position: bool,
     ) -> None:
@@ -46,11 +50,19 @@ class Moments:
         self._counts_on_device = bool(settings.get("capturable") or settings.get("fused"))
         self._parameter = parameter
         self._device = matching.place(parameter)
-        self._live = live
+        self._live = live if isinstance(live, dict) else {_WHOLE: live}
         self._matching = matching
         self._flat: dict[Hashable, torch.Tensor] = {}
 
-    def restore(self, taken: list[tuple[NamedParameter, Tree, Keys]]) -> dict[Any, Finish]:
+    def restore(self, taken: list[tuple[NamedParameter, Any, Keys]]) -> Finish:
+        named, stored, place = taken[0]
+        if isinstance(stored, dict) and type(stored) is not Typed:
+            self._matching.report.inexact |= self._matching.classes.lost_at(place)
+            finishes = self._by_key(taken)
+            return lambda: {key: done() for key, done in finishes.items()}
+        return self._moment(named, _WHOLE, stored, place) if self._has_shape(named, {_WHOLE: stored}, place) else dict
+
+    def _by_key(self, taken: list[tuple[NamedParameter, Tree, Keys]]) -> dict[Any, Finish]:
         finishes: dict[Any, Finish] = {}
         # Only a parameter with dimensions tells a moment from a count.
         for named, moments, place in sorted(taken, key=lambda item: not (item[0].window and item[0].window.shape)):
@@ -158,7 +170,9 @@ class Moments:
         if subclass.is_stored(stored):
             return self._quantized(live, stored, keys)
         if not isinstance(stored, Stored):
-            value = matching.allocator.value(stored, device)
+            if live is not None and matching.classes.lost_within(keys):
+                return matching.rebuild(live, stored, keys)
+            value = plain.fresh(stored, keys, matching, device)
             # A dense gradient cannot be added to the sparse momentum of an embedding that was sparse.
             if isinstance(stored, Composite) and getattr(named.owner, "sparse", None) is False:
                 return lambda: value().to_dense()
