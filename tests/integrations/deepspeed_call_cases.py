@@ -1,5 +1,6 @@
 """`save_checkpoint` and `load_checkpoint`. Every rank runs each case."""
 
+import argparse
 import contextlib
 import io
 import itertools
@@ -49,6 +50,9 @@ def client_state_that_differs_between_ranks_comes_back_as_from_the_engine(folder
         engine.save_checkpoint(str(root / "theirs"), client_state=client)
         _, wanted = engine.load_checkpoint(str(root / "theirs"))
         assert_same(load_checkpoint(engine, root / "ours")[1], {key: wanted[key] for key in client})
+        save_checkpoint(engine, root / "ours", client_state={"args": argparse.Namespace(seed=3)})
+        with warnings.catch_warnings(action="error", category=tk.CheckpointWarning):
+            assert load_checkpoint(engine, root / "ours")[1] == {"args": {"seed": 3}}
         save_checkpoint(engine, root / "ours")
         assert load_checkpoint(engine, root / "ours")[1] == {}
 

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensorkeep.engine.read.restore import load
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, require_extra
 from tensorkeep.ranks.group import Ranks
@@ -15,6 +16,7 @@ from tensorkeep.session.destinations import Folder, RootForOneSave
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
+from tensorkeep.state.allocate import CPU
 from tensorkeep.state.kinds.deepspeed.engine import Engine, is_engine
 from tensorkeep.storage.place import Location
 from tensorkeep.storage.store import Readable, committable
@@ -127,6 +129,9 @@ def _client_state(engine: Any, reader: CheckpointReader) -> Any:
     """DeepSpeed gives each rank its own at stage 3, and rank 0's at the others."""
     if not engine.zero_optimization_partition_weights():
         return reader.load(_CLIENT)
+    if reader.source.ranks == (ranks := Ranks()).size:
+        # It is data, as at the other stages. A restore would warn of each class that it does not bring back.
+        return load(reader.source, reader.source.tree(ranks.rank).get(_CLIENT, {}), CPU)
     state = {_CLIENT: None}
     _session.restore(state, lambda: Folder(place_at(reader.path)))
     return state[_CLIENT]
