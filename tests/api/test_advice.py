@@ -22,6 +22,7 @@ from tensorkeep import wire
 from tensorkeep.cli import app
 from tests.roots import fill, held_up, resumed, steps, weights
 from tests.state.nets import moments, net, saved, step, with_adam
+from tests.state.subclasses import Opaque, inside, scaled
 from tests.training import assert_same, flip, frozen, make_state, train
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
@@ -80,6 +81,7 @@ VALUES = {
     "Use a built-in type as the factory": (lambda: defaultdict(lambda: 0, a=1), lambda value: defaultdict(int, value)),
     "or a plain dict": (lambda: defaultdict(lambda: 0, a=1), dict),
     "Store the list from unbind()": (nested, lambda value: list(value.unbind())),
+    "Convert it to a plain tensor": (lambda: Opaque(torch.arange(3)), lambda value: value.codes.float()),
     "Run the lazy module once": (lambda: nn.LazyLinear(2), run_once),
 }
 
@@ -91,6 +93,27 @@ def test_a_refused_value_is_stored_in_the_advised_form(root, advice):
         tk.save({"x": make()}, root)
     tk.save(state := {"x": follow(make())}, root)
     assert_same(tk.load(root), frozen(state))
+
+
+def test_a_subclass_that_can_be_taken_apart_is_stored(root):
+    with told("give its class __tensor_flatten__ and __tensor_unflatten__"):
+        tk.save({"x": Opaque(scaled(1).codes)}, root)
+    tk.restore(state := {"x": scaled(0)}, tk.save({"x": scaled(1)}, root))
+    assert_same(inside(state["x"]), inside(scaled(1)))
+
+
+def test_a_module_that_loads_what_it_hands_out_gets_it_back(root):
+    def counting(seen):
+        (module := nn.Linear(2, 2)).seen = seen
+        module.register_state_dict_post_hook(lambda _, values, *__: values.update(seen=torch.tensor(module.seen)))
+        return module
+
+    tk.save({"model": counting(7)}, root)
+    with told("make it load the value"):
+        tk.restore({"model": (new := counting(0))}, root)
+    new.register_load_state_dict_pre_hook(lambda _, values, *__: setattr(new, "seen", values.pop("seen").item()))
+    tk.restore({"model": new}, root)
+    assert new.seen == 7
 
 
 def test_large_data_fits_in_an_array(root, monkeypatch):

@@ -16,6 +16,7 @@ from tests.api.test_advice import a_full_folder, command, loaded, told
 from tests.children import PATIENCE
 from tests.minio import minio, s3_root  # noqa: F401
 from tests.roots import fill, resumed, steps, weights
+from tests.storage.proxy import COMMIT, proxied, refusal
 from tests.training import assert_same, flip, frozen
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning")
@@ -153,6 +154,34 @@ def test_a_bucket_does_without_replicas(s3_root):  # noqa: F811
     with told("Leave them out"):
         fill(s3_root, [1], replicas=1)
     assert resumed(fill(s3_root, [1])) == 1
+
+
+def test_a_full_bucket_takes_the_save_once_it_has_room(minio):  # noqa: F811
+    with proxied(minio) as proxy:
+        fill(address := minio.new_root(), [1], storage_options=proxy.options)
+        proxy.intercept = lambda request: request.line.startswith("PUT") and refusal(507, "XMinioStorageFull")
+        with told("Make room in the store"):
+            fill(address, [2], storage_options=proxy.options)
+        assert loaded(address, storage_options=proxy.options) == 1
+        proxy.intercept = lambda request: None
+        fill(address, [2], storage_options=proxy.options)
+        assert loaded(address, storage_options=proxy.options) == 2
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_a_busy_bucket_takes_the_save_later_or_with_more_retries(minio, later):  # noqa: F811
+    with proxied(minio) as proxy:
+        address, options = minio.new_root(), proxy.options
+        proxy.spoil(COMMIT, "busy")
+        with told("Try again later, or raise retry_config"):
+            tk.save(weights(1), address, storage_options=options)
+        refused = len(proxy.seen(COMMIT))
+        proxy.heal()
+        if not later:
+            proxy.spoil(COMMIT, "busy", times=refused)
+            options["retry_config"]["max_retries"] = refused + 1
+        tk.save(weights(1), address, storage_options=options)
+        assert loaded(address, storage_options=options) == 1
 
 
 def fill_and_tell(root, told_to):

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
@@ -171,6 +172,14 @@ def one_rank_grows_to_many_with_distinct_streams(folder):
     assert len(torch.cat(draws).unique()) == 4
 
 
+def shards_that_do_not_add_up_are_saved_with_a_group_that_has_them_all(folder):
+    rank = dist.get_rank()
+    state = {"w": distribute_tensor(torch.arange(4.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])}
+    with pytest.raises(tk.RankError, match="with a group that has them all"):
+        tk.save(state, folder / f"half-{rank}", group="self")
+    assert tk.save(state, folder / "whole")["w"].tolist() == [0, 1, 2, 3]
+
+
 CASES = {
     2: [
         stages_with_schedules_and_entries_of_their_own_resume,
@@ -179,6 +188,7 @@ CASES = {
         parts_are_restored_into_every_layout,
         dicts_of_dtensors_are_filled_in_place,
         one_row_that_differs_between_replicas_is_found,
+        shards_that_do_not_add_up_are_saved_with_a_group_that_has_them_all,
     ],
     4: [
         flat_parameters_of_different_stages_under_one_name_are_refused,

@@ -205,8 +205,8 @@ class Survey:
     @cached_property
     def shapes(self) -> set[torch.Size]:
         """Those of the modules' weights."""
-        values = (value for _, view in self.modules() for value in view.values.values())
-        return {torch.Size(v.shape) for v in values if isinstance(v, nn.Parameter | Sharded) and not is_lazy(v)}
+        values = (value for _, view in self.modules() for value in view.values.values() if not is_lazy(value))
+        return {torch.Size(value.shape) for value in values if isinstance(value, nn.Parameter | Sharded)}
 
     @cached_property
     def unclaimed(self) -> dict[Hashable, tuple[torch.Tensor, NamedParameter]]:

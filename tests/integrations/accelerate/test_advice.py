@@ -36,6 +36,17 @@ def test_a_save_once_gradients_are_synced_resumes_exactly(root):
     assert_same(new.values(), old.values())
 
 
+def test_an_object_with_both_methods_is_registered_and_loaded(root):
+    old, new = Script().train(1), Script(seed=1)
+    with pytest.raises(ValueError, match="needs `state_dict` and `load_state_dict`"):
+        old.accelerator.register_for_checkpointing(vars(old.counter))
+    for script in (old, new):
+        script.accelerator.register_for_checkpointing(script.counter)
+    old.accelerator.save_state(root)
+    new.accelerator.load_state(root)
+    assert new.counter.steps == old.counter.steps == 1
+
+
 def test_the_same_registered_objects_load(root):
     old, new, extra = Script().train(1), Script(seed=1), Counter()
     old.accelerator.register_for_checkpointing(old.counter)
