@@ -24,6 +24,14 @@ class Best:
     loss: float
 
 
+class Meter(Best):
+    def state_dict(self):
+        return asdict(self)
+
+    def load_state_dict(self, state):
+        self.loss = state["loss"]
+
+
 # What is saved, a live value without a pattern for it, the path that is listed, and a live value with one.
 CASES = {
     "an enum": lambda: (Phase.MAIN, None, "x", Phase.WARM),
@@ -32,6 +40,8 @@ CASES = {
     "under an enum": lambda: ({Phase.MAIN: Best(0.5)}, {Phase.MAIN: None}, "x/2", {Phase.MAIN: Best(1.0)}),
     "keys": lambda: (Counter({Phase.MAIN: 2}), Counter(), "x", Counter({Phase.WARM: 0})),
     "members": lambda: ({Phase.MAIN}, set(), "x", {Phase.WARM}),
+    "an object in a list": lambda: ([Meter(0.5)], [], "x/0", [Meter(1.0)]),
+    "a module in a dict": lambda: ({"a": nn.Tanh()}, {}, "x/a", {"a": nn.Tanh()}),
     "a parameter": lambda: (nn.Parameter(torch.ones(())), None, "x", nn.Parameter(torch.zeros(()))),
 }
 
@@ -59,6 +69,11 @@ def test_a_class_that_is_registered_as_advised_needs_no_instance(tmp_path):
     tk.save({"history": [Own(0.5)]}, tmp_path / "after")
     tk.restore(state := {"history": []}, tmp_path / "after")
     assert state == {"history": [Own(0.5)]}
+
+
+def test_none_asks_for_the_state_dict_of_an_entry(root):
+    tk.restore(state := {"x": None}, tk.save({"x": Meter(0.5)}, root))
+    assert state == {"x": {"loss": 0.5}}
 
 
 def test_the_note_follows_a_rename_and_a_skip(root):

@@ -134,7 +134,8 @@ class Encoder:
                 instead = self._plain(value, keys)
                 if type(instead) not in (Typed, Composite):
                     self._note_class(kind, keys, is_key)
-            elif kind is Parameter and value.requires_grad:
+            # An object counts only within an entry: `None` for a whole entry is a way to ask for its `state_dict()`.
+            elif value.requires_grad if kind is Parameter else len(keys) > 1 and hasattr(kind, "load_state_dict"):
                 self._note_class(kind, keys, is_key)
         except UnsupportedError as error:
             self._check_size(self._size)

@@ -1,4 +1,4 @@
-"""Enums, named tuples, dataclasses and parameters are stored without their classes. A note tells when one is lost.
+"""Enums, named tuples, records, parameters and objects are stored without their classes. A note tells of a lost one.
 
 The note stands beside the values, where a reader of format version 1 passes over it.
 """
