@@ -11,7 +11,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
@@ -174,7 +173,7 @@ def one_rank_grows_to_many_with_distinct_streams(folder):
 
 def shards_that_do_not_add_up_are_saved_with_a_group_that_has_them_all(folder):
     rank = dist.get_rank()
-    state = {"w": distribute_tensor(torch.arange(4.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])}
+    state = {"w": tk.Sharded(torch.arange(4.0)[2 * rank :][:2], (4,), (2 * rank,))}
     with pytest.raises(tk.RankError, match="with a group that has them all"):
         tk.save(state, folder / f"half-{rank}", group="self")
     assert tk.save(state, folder / "whole")["w"].tolist() == [0, 1, 2, 3]

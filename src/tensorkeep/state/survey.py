@@ -206,7 +206,7 @@ class Survey:
     def shapes(self) -> set[torch.Size]:
         """Those of the modules' weights."""
         values = (value for _, view in self.modules() for value in view.values.values() if not is_lazy(value))
-        return {torch.Size(value.shape) for value in values if isinstance(value, nn.Parameter | Sharded)}
+        return {torch.Size(value.shape) for value in values if isinstance(value, nn.Parameter | Sharded | GlobalTensor)}
 
     @cached_property
     def unclaimed(self) -> dict[Hashable, tuple[torch.Tensor, NamedParameter]]:
