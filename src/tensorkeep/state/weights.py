@@ -76,7 +76,7 @@ def moments_held_by(holder: Any) -> Iterator[int]:
     return filter(None, (address(moment) for moment in moments if isinstance(moment, torch.Tensor)))
 
 
-def watch(tensor: torch.Tensor, keys: Keys, shapes: Callable[[], set[torch.Size]]) -> Watch:
+def watch(tensor: torch.Tensor, keys: Keys, shapes: Callable[[], set[torch.Size]] = set) -> Watch:
     """For a tensor that is neither a parameter nor a module's buffer. `shapes` are those of the modules' weights."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return Watch.NOTHING
