@@ -91,6 +91,8 @@ def lay_out(whole, form, rng, is_for_dcp):
         return DTensor(local, spec, requires_grad=False), list(parts)
     slices = cut(whole, dim, size, rng)
     offset, part = slices[rank]
+    if size == 4 and rng.random() < 0.5:
+        like |= {"device_mesh": layouts.mesh(2, 2), "placements": [Shard(dim)] * 2}
     if form == "sharded" or is_for_dcp:
         return sharded_tensor(whole, slices), [part]
     return tk.Sharded(part, whole.shape, offset) if form == "by hand" else DTensor.from_local(part, **like), [part]

@@ -1,6 +1,7 @@
 """Shards that are made by hand, on two ranks."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -115,6 +116,26 @@ def dtensors_of_any_sizes_reshard(folder):
         tk.save({"w": make(WHOLE, 0, 7, torch.Size([12, 3]))}, folder / "short")
 
 
+def an_uneven_dtensor_is_trained_saved_twice_and_resumed(folder):
+    def make(first):
+        take = box(0, first)[0]
+        spread = partial(
+            DTensor.from_local, device_mesh=layouts.mesh(2), placements=[Shard(0)], shape=WHOLE.shape, stride=(3, 1)
+        )
+        model = Experts(spread(take(WHOLE)))
+        return {"model": model, "optim": torch.optim.SGD(model.parameters(), momentum=0.5)}, take, spread
+
+    state, take, spread = make(7)
+    with tk.Checkpointer(folder / "trained", state) as ckpt:
+        for number in (1, 2):
+            state["model"].weight.grad = spread(take(WHOLE))
+            state["optim"].step()
+            ckpt.save(number)
+    state, take, _ = make(2)
+    tk.restore(state, folder / "trained")
+    assert_same(state["optim"].state[state["model"].weight]["momentum_buffer"].to_local(), take(WHOLE * 0.5 + WHOLE))
+
+
 def unmarked_shards_are_warned_of_and_the_advice_works(folder):
     take, offset = box(0, 5)
     norm = nn.BatchNorm1d(3)
@@ -136,6 +157,7 @@ CASES = [
     factored_state_is_each_ranks_own,
     gaps_and_overlaps_are_errors_and_equal_boxes_are_copies,
     dtensors_of_any_sizes_reshard,
+    an_uneven_dtensor_is_trained_saved_twice_and_resumed,
     unmarked_shards_are_warned_of_and_the_advice_works,
 ]
 

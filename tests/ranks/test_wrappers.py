@@ -72,14 +72,19 @@ def a_layer_more_or_less_is_a_mismatch_on_all_ranks(folder):
 
 
 def an_optimizer_without_names_does_not_follow_its_layers(folder):
-    def raw(layout):
-        state = layouts.train(layouts.build(layout, 0), 1)
-        return {"app": Holder({name: entry.state_dict() for name, entry in state.items()})}
+    def make(name, mark):
+        torch.manual_seed(dist.get_rank())
+        optim = torch.optim.Adam((model := torch.nn.ModuleDict({name: torch.nn.Linear(2, 2)})).parameters())
+        model[name](torch.randn(2)).square().sum().backward()
+        optim.step()
+        return {"model": Wrapper(model), "optim": mark(optim)}
 
-    saved = tk.save(raw(layouts.pipeline), folder / "raw")
-    assert tk.restore(raw(layouts.pipeline), saved).inexact == []
-    with pytest.raises(tk.MismatchError, match=r"app/optim +goes by position"):
-        tk.restore(raw(other_stages), saved)
+    for mark in (tk.PerRank, lambda optim: Holder(optim.state_dict())):
+        saved = tk.save(make("ab"[dist.get_rank()], mark), folder / "raw")
+        assert tk.restore(make("ab"[dist.get_rank()], mark), saved).inexact == []
+        with pytest.raises(tk.MismatchError, match=r"optim +goes by position"):
+            tk.restore(make("ba"[dist.get_rank()], mark), saved)
+        tk.restore(make("ba"[dist.get_rank()], mark), saved, skip="optim")
 
 
 def keys_that_name_a_rank_follow_the_mesh(folder):

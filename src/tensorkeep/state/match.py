@@ -22,6 +22,7 @@ from tensorkeep.state.kinds.container import restore_by_key
 from tensorkeep.state.kinds.kind import Finish
 from tensorkeep.state.kinds.per_rank import unmix
 from tensorkeep.state.matching import DIFFERED, Matching
+from tensorkeep.state.portion import refuse_positions
 from tensorkeep.state.resizing import Resizing
 from tensorkeep.state.scales import note_unscaled
 from tensorkeep.state.selection import Patterns, Selection
@@ -112,6 +113,8 @@ class Match:
         self.report.skipped += left_out
         self._finish = _restore(state, matching)
         hub.report(matching)
+        if matching.has_moved:
+            refuse_positions(stored, (), matching)
         self._spare, self._late, matching.spare, matching.late = matching.spare, matching.late, {}, []
         self.report.skipped = list(dict.fromkeys(self.report.skipped))
         self._note_differences(trees.per_rank if resized else ())

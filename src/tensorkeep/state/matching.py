@@ -104,6 +104,8 @@ class Matching:
     spare: dict[str, tuple[list[str], Callable[[list[str]], None]]] = field(default_factory=dict)
     # The models' tensors that objects have shown, by place.
     shown: list[dict[Keys, Any]] = field(default_factory=list)
+    # Whether an object has a part of a model that another rank stored.
+    has_moved: bool = False
     # By path: other shapes, which are a problem only if the object that is handed them raises.
     suspects: dict[str, str] = field(default_factory=dict)
     # What is checked once all is restored. It adds to the report.

@@ -40,9 +40,6 @@ class Portion:
         self._lacking: list[Keys] = []
         self._extra: list[Keys] = []
         self._reshaped: dict[Keys, Stored] = {}
-        # The optimizers that know no names, and whether this rank's part of a model is another than at the save.
-        self._by_position: list[Keys] = []
-        self._has_moved = False
 
     def match(self, own: Any) -> Finish:
         """`own` is what this rank stored, or all ranks' values if they were other ranks."""
@@ -51,10 +48,6 @@ class Portion:
         every = own if self._is_per_rank else containers.at(matching.stored, keys)
         value = matching.rebuild(self._template, self._choose(self._template, own, every, keys), keys)
         matching.late.append(self._check)
-        for place in self._by_position if self._has_moved else ():
-            matching.report.problems[paths.join(place)] = (
-                "goes by position, and this rank has other layers than at the save; give it names with get_state_dict"
-            )
 
         def finish() -> Any:
             state = value()
@@ -94,7 +87,6 @@ class Portion:
         if tree.is_optimizer(live):
             is_named = all(type(name) is str for name in parameters(live))
             is_stored = tree.is_optimizer(own) and tree.is_optimizer(every)
-            self._by_position += [keys] * (not is_named)
             return self._optimizer(live, own, every, keys) if is_named and is_stored else own
         return self._dict(live, own, every, keys)
 
@@ -118,7 +110,7 @@ class Portion:
             item, has_tensors = live[key], _has_tensors(live[key])
             if key in every and (has_model or (is_fixed and has_tensors)):
                 chosen[key] = every[key]
-                self._has_moved |= is_model and has_tensors
+                matching.has_moved |= is_model and has_tensors
                 matching.note_borrowed(every[key], (*keys, key))
             elif is_model and _is_dense(item) and getattr(twins.get(weights.address(item)), "shape", 0) == item.shape:
                 # Some tools store a tied tensor under just one of its names.
@@ -200,6 +192,20 @@ class Portion:
         for place, stored in self._reshaped.items():
             if (shape := getattr(containers.at(state, place[depth:]), "shape", stored.shape)) != stored.shape:
                 matching.refuse(place, stored, str(list(shape)))
+
+
+def refuse_positions(node: Any, keys: Keys, matching: Matching) -> None:
+    """For a rank that has other layers than at the save: what it stored by position belongs to those that it had."""
+    if not tree.is_optimizer(node):
+        for key, item in tree.children(node) or ():
+            if keys or key in matching.survey.names:
+                refuse_positions(item, (*keys, key), matching)
+    elif any(type(name) is int for name in parameters(node)) and any(
+        part.rank is not None for _, leaf in tree.leaves(node) for part in tree.handles(leaf)
+    ):
+        matching.report.problems[paths.join(keys)] = (
+            "goes by position, and this rank has other layers than at the save; give it names with get_state_dict"
+        )
 
 
 def _is_sharded(value: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tensorkeep as tk
+from tensorkeep.compat.megatron import WRAPPERS
 from tests.launch import launch, outcome
 from tests.state.objects import Holder
 from tests.training import assert_same
@@ -17,8 +18,9 @@ from tests.training import assert_same
 TP2, TP1, PP2 = (2, 1, 128), (1, 1, 64), (1, 2, 96)
 
 
-def gpt(layout, seed, **settings):
+def gpt(layout, seed, tied=False, **settings):
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda *_: None
+    torch.Tensor.cuda = lambda tensor: tensor
     warnings.filterwarnings("ignore", module="megatron")
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
@@ -44,11 +46,20 @@ def gpt(layout, seed, **settings):
         "pre_process": parallel_state.is_pipeline_first_stage(),
         "post_process": parallel_state.is_pipeline_last_stage(),
     }
-    model = GPTModel(config, get_gpt_layer_local_spec(settings.get("num_moe_experts")), vocabulary, 8, **ends)
+    model = GPTModel(
+        config,
+        get_gpt_layer_local_spec(settings.get("num_moe_experts")),
+        vocabulary,
+        8,
+        share_embeddings_and_output_weights=tied,
+        **ends,
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             # Biases and norms start out the same for every seed.
             parameter.add_(torch.randn(parameter.shape))
+        if tied and pipeline > 1:
+            dist.broadcast(model.shared_embedding_or_output_weight().data, 0)
     if pipeline == 1:
         assert model.embedding.word_embeddings.weight.shape == (vocabulary // tensor, 16)
     assert len(model.decoder.layers) == 2 // pipeline
@@ -98,10 +109,12 @@ FORMS = {
 def across(folder, before, after, **settings):
     source = gpt(before, 0, **settings)
     theirs = megatron_save({"model": source.sharded_state_dict(), "iteration": 7}, folder / "megatron")
-    paths = [tk.save(form(source) | {"iteration": 7}, folder / name, step=7) for name, form in FORMS.items()]
+    # The other forms store what the dict does.
+    forms = FORMS if before == TP2 and after == TP1 else {name: FORMS[name] for name in ("module", "dict")}
+    paths = [tk.save(form(source) | {"iteration": 7}, folder / name, step=7) for name, form in forms.items()]
     expected = megatron_load(model := gpt(after, 1, **settings), theirs)
     for path in (*paths, theirs):
-        for name, form in FORMS.items():
+        for name, form in forms.items():
             for parameter in model.parameters():
                 parameter.data.fill_(5)
             restored = tk.restore(state := form(model) | {"iteration": 0}, path)
@@ -118,8 +131,34 @@ def tensor_parallelism_goes_from_1_to_2(folder):
 
 
 def pipeline_stages_become_tensor_parallelism_and_back(folder):
-    across(folder / "pp-tp", PP2, TP2)
-    across(folder / "tp-pp", TP2, PP2)
+    for tied in (False, True):
+        across(folder / f"pp-tp-{tied}", PP2, TP2, tied=tied)
+        across(folder / f"tp-pp-{tied}", TP2, PP2, tied=tied)
+
+
+def a_checkpointer_saves_a_wrapped_model_again_and_again(folder):
+    from megatron.core.distributed import DistributedDataParallel
+    from megatron.core.transformer.module import Float16Module
+
+    assert WRAPPERS[1] in {f"{base.__module__}.{base.__name__}" for base in DistributedDataParallel.__mro__}
+    source = gpt(TP2, 0, bf16=True)
+    with tk.Checkpointer(folder / "steps", {"model": Float16Module(source.config, source)}, overlap="all") as ckpt:
+        for step in (1, 2):
+            for parameter in source.parameters():
+                parameter.data.mul_(2)
+            ckpt.save(step)
+    theirs = megatron_save({"model": source.sharded_state_dict()}, folder / "bf16")
+    expected = megatron_load(gpt(TP1, 1).bfloat16(), theirs)
+    model = gpt(TP1, 2).bfloat16()
+    assert tk.restore({"model": model}, folder / "steps").step == 2
+    assert_same(weights(model), expected)
+
+
+def chunks_in_one_list_are_one_model(folder):
+    whole = (source := gpt(TP2, 0)).sharded_state_dict()
+    chunks = [{name: item for name, item in whole.items() if (".layers.1." in name) == last} for last in (False, True)]
+    tk.restore({"model": (model := gpt(TP2, 1))}, tk.save({"model": chunks}, folder / "chunks"))
+    assert_same(weights(model), weights(source))
 
 
 def experts_go_from_two_ranks_to_one(folder):
@@ -229,6 +268,8 @@ CASES = [
     tensor_parallelism_goes_from_2_to_1,
     tensor_parallelism_goes_from_1_to_2,
     pipeline_stages_become_tensor_parallelism_and_back,
+    a_checkpointer_saves_a_wrapped_model_again_and_again,
+    chunks_in_one_list_are_one_model,
     experts_go_from_two_ranks_to_one,
     a_torch_optimizer_follows_its_parameters,
     a_training_folder_restores_with_its_iteration_and_objects,

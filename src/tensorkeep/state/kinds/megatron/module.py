@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tensorkeep.compat import modules
+from tensorkeep.compat.megatron import MODULE, WRAPPERS
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format.paths import Keys
 from tensorkeep.state import megatron, wrappers
@@ -22,12 +23,6 @@ from tensorkeep.state.modules import Declared, ModuleView
 
 if TYPE_CHECKING:
     from tensorkeep.state.matching import Matching
-
-MODULE = "megatron.core.transformer.module.MegatronModule"
-WRAPPERS = (
-    "megatron.core.transformer.module.Float16Module",
-    "megatron.core.distributed.data_parallel_base._BaseDataParallel",
-)
 
 
 class MegatronView(ModuleView):
