@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 import tensorkeep as tk
+from tensorkeep.integrations import dcp as stand_in
 from tests.launch import launch, outcome
 from tests.ranks import layouts
 from tests.training import assert_same
@@ -110,6 +112,7 @@ def save(folder):
         dcp.save({"model": wrap(model(seed), f"{seed}", True)}, checkpoint_id=folder / f"dcp-{seed}")
         saved = tk.save({"model": wrap(model(seed), f"{seed}", False)}, folder / f"ours-{seed}")
         assert_same(tk.load(saved)["model"], model(seed))
+        stand_in.async_save({"model": wrap(model(seed), f"{seed}", False)}, checkpoint_id=folder / f"stand-in-{seed}")
 
 
 def changed(wholes, change):
@@ -142,6 +145,12 @@ def restore(folder):
                 # A bare tensor of another shape is left to the wrapper, whose `copy_` raises.
                 with pytest.raises((tk.CheckpointError, RuntimeError) if change == "reshaped" else tk.MismatchError):
                     tk.restore(state, folder / f"{source}-{seed}")
+        for source in ("stand-in", "dcp"):
+            with nullcontext() if theirs else pytest.raises(tk.MismatchError):
+                stand_in.load(
+                    {"model": (ours := wrap(blank, layout, False))}, checkpoint_id=folder / f"{source}-{seed}"
+                )
+            assert_same(ours.parts, wrap(wholes if theirs else blank, layout, False).parts, layout)
         seen[change] += 1
     return seen
 

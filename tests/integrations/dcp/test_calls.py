@@ -299,6 +299,20 @@ def test_a_moment_may_change_outside_a_step_only_once_staging_is_complete(root):
     assert_same(tk.load(root), wanted)
 
 
+def test_the_moments_of_an_optimizer_that_is_not_torchs_own_are_copied_at_once(root):
+    class Own(torch.optim.AdamW):
+        __hash__ = None
+
+    state = make_state(width=128)
+    state["optim"] = Own(state["model"].parameters())
+    wanted = frozen({"optim": train(state)["optim"]})
+    with held_up():
+        future = dcp.async_save({"optim": state["optim"]}, checkpoint_id=root)
+        moment(state).add_(1)
+    future.result()
+    assert_same(tk.load(root), wanted)
+
+
 def test_a_compiled_step_is_not_broken_into():
     model = torch.nn.Linear(2, 1)
     model(torch.ones(2)).backward()

@@ -23,7 +23,8 @@ from tensorkeep.storage.place import Location
 
 stepped.track()
 
-_OPTIONS = SaveOptions(unnamed=stepped.optimizers)
+# Nothing tells which tensors are frozen, and each save has a new folder, so no files are shared.
+_OPTIONS = SaveOptions(reuse=False, unnamed=stepped.optimizers)
 # Shared by the sessions, so that the next call raises a failure that nobody has looked at.
 _tracker = Tracker(is_loose=True)
 # By the ranks that take part. Each keeps its staging memory for as long as the process lives.

@@ -19,7 +19,7 @@ from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.integrations.dcp import _names
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
-from tensorkeep.state import classes
+from tensorkeep.state import classes, sharded
 from tensorkeep.state.matching import describe
 
 _MOST_LINES = 40
@@ -121,16 +121,20 @@ def _is_within(name: str, names: Collection[str]) -> bool:
 def _problem(live: Any, stored: Any) -> str | None:
     if unread := [text for _, leaf in tree.leaves(stored) for text in placeholders(leaf)]:
         return f"is a pickled object, and no class is imported for a file: {unread[0]}"
-    if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
+    if sharded.is_sharded(live):
+        live = sharded.of(live)
+    elif not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
         return None
     if not tree.handles(stored) or (type(stored) is Stored and stored.shape != tuple(live.shape)):
         return f"stored {describe(stored)}, wanted {list(live.shape)}"
-    if type(stored) is Stored and stored.dtype != live.dtype:
-        is_kin = (stored.dtype.is_floating_point and live.is_floating_point()) or (
-            stored.dtype.is_complex and live.is_complex()
-        )
-        return None if is_kin else f"stored {stored.dtype}, wanted {live.dtype}"
+    if type(stored) is Stored and _family(stored.dtype) != _family(live.dtype):
+        return f"stored {stored.dtype}, wanted {live.dtype}"
     return None
+
+
+def _family(dtype: torch.dtype) -> object:
+    """A load converts within one."""
+    return float if dtype.is_floating_point else complex if dtype.is_complex else dtype
 
 
 class _AllRanks:

@@ -10,6 +10,7 @@ from tensorkeep.format import tree
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import Stored, Tree
 from tensorkeep.state import containers
+from tensorkeep.state.sharded import Sharded
 
 
 class Slot(NamedTuple):
@@ -58,4 +59,4 @@ def _is_flattened(node: Any) -> bool:
     """A list is one value, unless a dict or a tensor is somewhere in it."""
     if type(node) is not list or tree.children(node) is None:
         return isinstance(node, dict)
-    return any(isinstance(item, torch.Tensor | Stored | Composite) or _is_flattened(item) for item in node)
+    return any(isinstance(item, torch.Tensor | Sharded | Stored | Composite) or _is_flattened(item) for item in node)
