@@ -27,9 +27,14 @@ class Paused(transformers.TrainerCallback):
     def __init__(self, state, folder, *, kind, config):
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-        sizes = {"n_positions": config.positions, "n_embd": config.width, "n_layer": config.layers}
+        sizes = {
+            "n_head": config.heads,
+            "n_positions": config.positions,
+            "n_embd": config.width,
+            "n_layer": config.layers,
+        }
         state.clear()
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(config.vocabulary, n_head=config.heads, **sizes))
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=config.vocabulary, **sizes))
         state.update(model=model, optim=torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True))
         args = transformers.TrainingArguments(
             str(folder), use_cpu=True, report_to="none", disable_tqdm=True, per_device_train_batch_size=1
