@@ -51,6 +51,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=3, eos_token_id=3, **SIZES))
 
 
+def mixtral():
+    sizes = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES | sizes))
+
+
 def arguments(folder, kind=TrainingArguments, **options):
     """With 22 samples, an epoch has 11 batches and 6 steps, of which the last is short."""
     defaults = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}

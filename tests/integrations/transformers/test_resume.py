@@ -4,11 +4,12 @@ import warnings
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.integrations.transformers import Trainer
-from tests.integrations.transformers.parts import At, Stream, bert, gpt2, make, samples, steps, trained, values
+from tests.integrations.transformers.parts import At, Stream, bert, gpt2, make, mixtral, samples, steps, trained, values
 from tests.training import assert_same, flip, frozen
 
 
@@ -217,6 +218,16 @@ def test_a_run_of_the_stock_trainer_goes_on_as_it_would_there(tmp_path, name):
     assert_same(values(switched), values(wanted))
     assert not (tmp_path / "run/checkpoint-3/optimizer.pt").exists()
     assert_same(values(trained(tmp_path / "again", 2, tmp_path / "run/checkpoint-3", max_steps=5)), values(wanted))
+
+
+def test_experts_that_the_stock_trainer_has_saved_one_by_one_are_loaded(tmp_path):
+    whole = trained(tmp_path / "stock", kind=transformers.Trainer, model=mixtral, max_steps=3, data_seed=5)
+    assert any(".experts.0." in key for key in load_file(tmp_path / "stock/checkpoint-2/model.safetensors"))
+
+    with pytest.warns(tk.CheckpointWarning, match="has no position"):
+        resumed = trained(tmp_path / "run", 1, tmp_path / "stock/checkpoint-2", model=mixtral, max_steps=3, data_seed=5)
+
+    assert_same(values(resumed)["model"], values(whole)["model"])
 
 
 def test_a_damaged_checkpoint_gives_way_to_one_of_the_stock_trainer(root):

@@ -15,17 +15,12 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 import tensorkeep as tk
 from tensorkeep.integrations.transformers import CheckpointMixin, Trainer
 from tensorkeep.integrations.transformers._folders import OutputFolder
-from tests.integrations.transformers.parts import SIZES, At, bytes_on_disk, gpt2, make, names, steps, trained, values
+from tests.integrations.transformers.parts import At, bytes_on_disk, gpt2, make, mixtral, names, steps, trained, values
 from tests.training import assert_same, flip, frozen
 
 
 def weights(model):
     return dict(frozen({"model": model})["model"])
-
-
-def mixtral():
-    sizes = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4}
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES | sizes))
 
 
 def frozen_gpt2():

@@ -39,6 +39,11 @@ def is_ours(folder: Path) -> bool:
     return folder.is_dir() and any(map(manifest.attempt_of, os.listdir(folder)))
 
 
+def weight_keys(folder: Path) -> set[str]:
+    """Those in the model's safetensors files."""
+    return {key for file in folder.glob("model*.safetensors") for key in safe_open(file, "pt").keys()}  # noqa: SIM118
+
+
 def examine(folder: Path) -> Manifest | None:
     """The manifest, or `None` for a folder of the stock `Trainer`. Raises for damage that shows at a glance."""
     try:
@@ -61,7 +66,7 @@ def _examine_stock(folder: Path) -> None:
     for file in folder.iterdir():
         try:
             if file.suffix == ".safetensors":
-                safe_open(file, "pt")  # type: ignore[no-untyped-call,unused-ignore]
+                safe_open(file, "pt")
             elif file.suffix in (".pt", ".pth") and _OUTDATED.fullmatch(file.name):
                 zipfile.ZipFile(file).close()
         except (SafetensorError, zipfile.BadZipFile) as error:

@@ -21,7 +21,7 @@ from tensorkeep.runtime import log
 
 
 class Resuming(Base):
-    """The folders of the stock `Trainer` are left to its own code."""
+    """The folders of the stock `Trainer` are left to its own code, where that can read them."""
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         while True:
@@ -93,16 +93,29 @@ class Resuming(Base):
         training.cleanup.callback(callback.remove)
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
-        if not _folders.is_ours(Path(folder)):
+        if not self._reads_model(Path(folder)):
             super()._load_from_checkpoint(folder, *args, **kwargs)
-        # A resume reads the model along with the optimizer, once that exists.
-        elif not (self._tensorkeep and self._tensorkeep.is_restoring):
-            with self._training() as training:
-                training.run.restore({"model": as_entry(self.model)}, describe(os.fspath(folder)), rng=False)
+            return
+        with self._training() as training:
+            source = describe(os.fspath(folder))
+            # A resume reads the model of ours along with the optimizer, once that exists.
+            if not (source.progress and training.is_restoring):
+                training.run.restore({"model": as_entry(self.model)}, source, rng=False)
+
+    def _reads_model(self, folder: Path) -> bool:
+        """The stock code would skip the weights that it has saved in the Hub's layout, such as Mixtral's experts."""
+        if _folders.is_ours(folder):
+            return True
+        is_plain = isinstance(self.model, transformers.PreTrainedModel) and not self.is_fsdp_enabled
+        return (
+            is_plain
+            and not self.is_deepspeed_enabled
+            and not _folders.weight_keys(folder) <= {*self.model.state_dict()}
+        )
 
     def _load_best_model(self) -> None:
         is_stock = super()._load_best_model.__func__ is transformers.Trainer._load_best_model  # noqa: SLF001
-        if is_stock and _folders.is_ours(Path(self.state.best_model_checkpoint)):
+        if is_stock and self._reads_model(Path(self.state.best_model_checkpoint)):
             self._load_from_checkpoint(self.state.best_model_checkpoint)
         else:
             super()._load_best_model()
