@@ -23,6 +23,7 @@ from transformers import (
 )
 from transformers.trainer_utils import get_last_checkpoint
 
+import tensorkeep as tk
 from tensorkeep.integrations.transformers import Trainer  # in place of: from transformers import Trainer
 
 CITIES = ["Lima", "Oslo", "Cairo", "Hanoi", "Paris", "Tokyo", "Accra", "Quito"]
@@ -67,11 +68,11 @@ def main(folder, model, kill=None):
     resumes = get_last_checkpoint(folder) is not None
     trainer.train(resume_from_checkpoint=resumes)
 
-    adapter = Path(folder, "adapter")
-    trainer.save_model(adapter)
+    # A checkpoint opens as it is. An export has the adapter alone, without the optimizer.
+    adapter = tk.export(get_last_checkpoint(folder), Path(folder, "adapter"), to="peft", force=True)
 
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter)
-    prompt = AutoTokenizer.from_pretrained(adapter)("Ship gold to Rome.", return_tensors="pt")
+    prompt = tokenizer("Ship gold to Rome.", return_tensors="pt")
     answer = loaded.generate(**prompt, max_new_tokens=11, do_sample=False, pad_token_id=tokenizer.pad_token_id)
     total = sum(weight.double().sum().item() for name, weight in loaded.named_parameters() if "lora_" in name)
     print(f"{tokenizer.decode(answer[0])!r}; the adapter's weights sum to {total!r}")
