@@ -64,6 +64,10 @@ def generated(shards):
         yield from ({"n": n} for n in range(shard, ROWS, SHARDS))
 
 
+def generated_in_random_order(shards):
+    return generated(random.sample(shards, len(shards)))
+
+
 def interleaved():
     parts = [shuffled(stream()), stream(1000)]
     return datasets.interleave_datasets(parts, probabilities=[0.6, 0.4], seed=1, stopping_strategy="all_exhausted")
@@ -147,6 +151,12 @@ SOURCES = {
         lambda _: shuffled(datasets.IterableDataset.from_generator(generated, gen_kwargs={"shards": [0, 1, 2, 3]}))
     ),
     "shuffled, mapped": batched(lambda _: shuffled(stream()).map(noisy).filter(lambda row: row["n"] % 7)),
+    "filtered at random": batched(lambda _: stream().filter(lambda _: random.random() < 0.7)),
+    "generator that shuffles": batched(
+        lambda _: datasets.IterableDataset.from_generator(
+            generated_in_random_order, gen_kwargs={"shards": list(range(SHARDS))}
+        )
+    ),
     "mapped, shuffled": batched(lambda _: shuffled(stream().map(noisy))),
     "packed": batched(lambda _: shuffled(stream()).map(packed, batched=True, batch_size=10)),
     "interleaved": batched(lambda _: interleaved()),

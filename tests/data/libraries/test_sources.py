@@ -1,6 +1,7 @@
 """Other people's datasets, stopped in the first and in a later epoch."""
 
 import logging
+import random
 import re
 from functools import partial
 from itertools import islice
@@ -155,6 +156,20 @@ def test_a_stream_with_another_seed_is_told(replay):
         for seed in (1, 2)
     )
     list(islice(old, 1))
+    new.load_state_dict(old.state_dict())
+    with pytest.warns(tk.CheckpointWarning, match="other samples than in the saved run"):
+        next(iter(new))
+
+
+def test_a_generator_whose_draws_cannot_be_made_again_is_told():
+    def walk():
+        place = 0
+        while True:
+            yield {"n": (place := place + random.random())}
+
+    old, new = (tk.resumable(DataLoader(datasets.IterableDataset.from_generator(walk), 4)) for _ in range(2))
+    for _ in islice(old, 3):
+        random.random()
     new.load_state_dict(old.state_dict())
     with pytest.warns(tk.CheckpointWarning, match="other samples than in the saved run"):
         next(iter(new))
