@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tensorkeep.check import causes, compare, launch, redirect
 from tensorkeep.check.causes import Cause, Evidence
 from tensorkeep.check.compare import Difference
-from tensorkeep.check.protocol import Claimed, Plan, Point, Restored, Saved, Stepped
+from tensorkeep.check.protocol import Claimed, Inexact, Plan, Point, Restored, Saved, Stepped
 from tensorkeep.check.trace import Trace
 
 # Early, and no multiple of the usual intervals.
@@ -143,6 +143,7 @@ def _why_unsaved(trace: Trace, stop: int) -> str:
 def _judge(first: Trace, second: Trace, stopped: Trace, resumed: Trace, stop: Point) -> Result:
     result = Result("inexact", "", stop.step)
     result.inexact = {path: why for restored in resumed.restores for path, why in restored.inexact.items()}
+    result.inexact |= {found.path: found.message for found in resumed.all(Inexact)}
     ignored = sorted({*compare.unsteady_values(first, second), *compare.unsteady_values(first, stopped)})
     drifts = [(run, compare.first_difference(first, run, ignored)) for run in (second, stopped)]
     other, drift = next(((run, drift) for run, drift in drifts if drift), (second, None))

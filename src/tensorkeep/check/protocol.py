@@ -114,6 +114,13 @@ class Restored(Event):
     generators: Checksums
 
 
+class Inexact(Event):
+    """An integration has warned that its resume is not exact."""
+
+    path: str
+    message: str
+
+
 Kind = Literal["module", "mode", "optimizer", "scheduler", "scaler", "generator", "loader", "object", "value"]
 
 
@@ -137,4 +144,4 @@ class Halted(Event):
     """The process has done its part, and waits to be killed."""
 
 
-AnyEvent = Started | Claimed | Stepped | Saved | Restored | Inspected | Halted
+AnyEvent = Started | Claimed | Stepped | Saved | Restored | Inexact | Inspected | Halted

@@ -107,6 +107,9 @@ class Recorder(observer.Observer):
         path, step = self._original(reader.path), reader.manifest.step
         self._report(protocol.Restored(_rank(), path, step, is_own, dict(inexact), checksums.of_generators()))
 
+    def inexact(self, path: str, message: str) -> None:
+        self._report(protocol.Inexact(_rank(), path, message))
+
     def _original(self, location: Location) -> str:
         return self._paths.original(redirect.absolute(os.fsdecode(location)))
 

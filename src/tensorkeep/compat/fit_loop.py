@@ -67,6 +67,10 @@ class FitLoop:
     def loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened) if self._loop._combined_loader is not None else []
 
+    @property
+    def validation_loaders(self) -> list[Any]:
+        return list(getattr(self._inner.val_loop._combined_loader, "flattened", ()))
+
     def read_from(self, loaders: list[Any]) -> None:
         """`trainer.train_dataloader` stays what it was."""
         if self._loop._combined_loader is not None:
@@ -88,13 +92,14 @@ class FitLoop:
 
     def counters(self) -> dict[str, Any]:
         """What Lightning's checkpoint lacks, or has as of another moment."""
-        validation = self._inner.val_loop._combined_loader
+        validation = self.validation_loaders
         return {
             "logged_steps": self._inner._batches_that_stepped,
             "fetched": getattr(self._loop._data_fetcher, "fetched", 0),
             "reloaded_in": self._loop._last_train_dl_reload_epoch,
-            "has_validation_workers": validation is not None
-            and any(getattr(loader, "_iterator", None) is not None for loader in validation.flattened),
+            "has_validation": bool(validation),
+            "validation_reloaded_in": self._inner.val_loop._last_val_dl_reload_epoch,
+            "has_validation_workers": any(getattr(loader, "_iterator", None) is not None for loader in validation),
         }
 
     def ended_loaders(self) -> list[bool]:
@@ -126,12 +131,14 @@ class FitLoop:
         self._loop._restarting = self._inner.restarting = self._loop._resuming_from_checkpoint = False
         self._inner._batches_that_stepped = counters["logged_steps"]
         self._loop._last_train_dl_reload_epoch = counters["reloaded_in"]
-        if counters["has_validation_workers"]:
-            # Persistent workers draw their seed once, and the saved run had done that.
+        if counters["has_validation"]:
             self.trainer.validating = True
             self._inner.val_loop.setup_data()
             self.trainer.training = True
-            for loader in getattr(self._inner.val_loop._combined_loader, "flattened", ()):
+        self._inner.val_loop._last_val_dl_reload_epoch = counters["validation_reloaded_in"]
+        if counters["has_validation_workers"]:
+            # Persistent workers draw their seed once, and the saved run had done that.
+            for loader in self.validation_loaders:
                 if getattr(loader, "persistent_workers", False):
                     iter(loader)
 

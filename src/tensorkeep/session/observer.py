@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.runtime import log
 from tensorkeep.storage.place import Location
 
 if TYPE_CHECKING:
@@ -39,5 +40,13 @@ class Observer:
     def restored(self, spelling: str, reader: "CheckpointReader | None", inexact: Mapping[str, str]) -> None:
         """A restore or a load from `spelling` has ended. Without a `reader`, there was no checkpoint."""
 
+    def inexact(self, path: str, message: str) -> None:
+        """An integration has found, apart from any `Restored`, that `path` does not go on bit for bit."""
+
 
 current = Observer()
+
+
+def warn_inexact(path: str, message: str) -> None:
+    current.inexact(path, message)
+    log.warn(message)

@@ -101,6 +101,16 @@ def test_lightning_passes_with_a_stop_in_mid_epoch(forked):
     assert (result["code"], result["stop"], result["steps"]) == (0, 10, 20), result
 
 
+def test_what_lightning_warns_of_is_listed_as_inexact(forked):
+    example(
+        "lightning_training.py",
+        ("    def training_step(", "    def on_train_batch_end(self, *_):\n        pass\n\n    def training_step("),
+        ('"{epoch}", monitor="loss", save_top_k=2', "every_n_train_steps=5"),
+    )
+    result = check(command=TRAIN)
+    assert "on_train_batch_end" in result["inexact"]["fit"], result
+
+
 def finish(*command):
     """Run the script to its end, with its real root."""
     with pytest.MonkeyPatch.context() as patch:

@@ -1,5 +1,6 @@
 """A fit with dropout, shuffling and validation, resumed from every moment at which Lightning can save."""
 
+import random
 import signal
 
 import lightning
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.integrations.lightning import CheckpointIO
-from tests.data.parts import LOADERS, WORKERS, Noisy, seed_all
+from tests.data.parts import LOADERS, WORKERS, Noisy, OwnNoise, seed_all, seeded
 from tests.data.training import digest
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkeep.CheckpointWarning", "error:You're resuming")
@@ -126,6 +127,36 @@ def assert_resumes_everywhere(root, model, stride=1, **options):
 )
 def test_a_fit_resumed_at_any_moment_is_the_fit_without_the_plug_in(root, model, stride, options):
     assert_resumes_everywhere(root, model, stride, **options)
+
+
+class LateNoise:
+    """Makes its generator for the first batch, as Transformers' collators do."""
+
+    rng = None
+
+    def __call__(self, samples):
+        self.rng = self.rng or random.Random(4)
+        return torch.stack(samples) + self.rng.random()
+
+
+class RandomlyValidated(Model):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    def val_dataloader(self):
+        return DataLoader(OwnNoise(), 6, shuffle=True, generator=seeded(), collate_fn=LateNoise())
+
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        if not self.trainer.sanity_checking:
+            self.log_.append(("validated on", digest(batch)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"check_val_every_n_epoch": 2, "max_epochs": 4}, {"reload_dataloaders_every_n_epochs": 2}]
+)
+def test_the_generators_of_a_validation_loader_go_on(root, options):
+    assert_resumes_everywhere(root, lambda: RandomlyValidated(LOADERS["shuffle"]), 4, **options)
 
 
 class Stop(Callback):

@@ -18,6 +18,7 @@ from tensorkeep.errors import MismatchError
 from tensorkeep.integrations.accelerate import _order
 from tensorkeep.integrations.accelerate._passes import Iterate, PassProgress, PreparedPass
 from tensorkeep.runtime import log
+from tensorkeep.session import observer
 
 _INDEX_BYTES = 8
 # A `Position` itself decides which pass a loop goes on with.
@@ -77,7 +78,7 @@ class Position:
             reasons = self._main.review(saved["data"])
         except MismatchError as error:
             # Accelerate's own checkpoints load whatever the data is, so this is no error.
-            log.warn(f"A prepared loader starts afresh: {error}.")
+            observer.warn_inexact("loader", f"A prepared loader starts afresh: {error}.")
             return
         sampler, is_rebatched = _order.sampler_of(loader), saved["cut"] != _cut(loader)
         if isinstance(sampler, SeedableRandomSampler) and saved["seed"] not in (None, sampler.initial_seed):
@@ -86,7 +87,7 @@ class Position:
             self._main, self._is_midway = _resumable(loader.base_dataloader), False
         if not is_rebatched:
             if reasons:
-                log.warn(f"A prepared loader cannot continue bit for bit: {reasons}.")
+                observer.warn_inexact("loader", f"A prepared loader cannot continue bit for bit: {reasons}.")
             self._main.load_state_dict(saved["data"])
             self._is_midway = saved["data"]["position"] is not None
         loader.iteration = saved["iteration"]
@@ -219,9 +220,10 @@ class Position:
         if indices is None and progress.is_begun:
             indices = _order.retrace(loader, progress.data and progress.data["position"])
         if indices is None:
-            log.warn(
+            observer.warn_inexact(
+                "loader",
                 "The rest of this epoch is found by counting, so it repeats or misses samples unless the data "
-                "comes in the same order as in the saved run."
+                "comes in the same order as in the saved run.",
             )
             return self._begin(progress.iteration, progress.samples // _order.width(loader))
         rest = indices[progress.samples * _INDEX_BYTES :]

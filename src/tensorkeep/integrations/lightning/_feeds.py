@@ -1,11 +1,14 @@
-"""The training loaders of a `Trainer`, each with a position."""
+"""The loaders of a `Trainer`: a position for each that it trains on, and the generators of the others."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from tensorkeep.data import Resumable, cursor_of, resumable
 from tensorkeep.data.attributes import has_state
+from tensorkeep.data.generator_search import HeldGenerators
 from tensorkeep.errors import MismatchError
+
+_PARTS = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
 
 
 class Feed:
@@ -45,3 +48,9 @@ def load(feeds: list[Feed], positions: list[Any]) -> list[str]:
     for feed, position in zip(feeds, positions, strict=True):
         feed.source.load_state_dict(position)
     return [reason for reason in reasons if reason]
+
+
+def generators_of(loaders: list[Any]) -> HeldGenerators:
+    return HeldGenerators(
+        {f"{part} {number}": getattr(loader, part, None) for number, loader in enumerate(loaders) for part in _PARTS}
+    )

@@ -16,6 +16,7 @@ from tensorkeep.integrations.lightning import _feeds, _places
 from tensorkeep.integrations.lightning._feeds import Feed
 from tensorkeep.integrations.lightning._places import Place, Stage
 from tensorkeep.runtime import log
+from tensorkeep.session import observer
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 # The entry in the fit loop's state: the place of each rank.
@@ -84,7 +85,8 @@ class Fit:
         if len(places) == ranks and (own := places[self._trainer.global_rank]):
             return _places.from_bytes(own)
         why = "this rank took no part in the save" if len(places) == ranks else f"{len(places)} ranks saved it"
-        return replace(first, generators={}, loaders=_NO_LOADERS, reasons=[f"{why}, so the data starts afresh"])
+        reasons = [f"{why}, so the data starts afresh"]
+        return replace(first, generators={}, loaders=_NO_LOADERS, validation={}, reasons=reasons)
 
     def run(self, original: Original) -> None:
         if wanted := self._wanted:
@@ -151,6 +153,7 @@ class Fit:
             generators.capture(accelerator=True),
             {name: value.detach().cpu() for name, value in metrics.items() if type(value) is torch.Tensor},
             loaders,
+            generators.GeneratorSet(_feeds.generators_of(loop.validation_loaders).find()).read(),
             reasons,
         )
 
@@ -180,10 +183,14 @@ class Fit:
             loop.open_loaders(saved["ended"] if len(saved["positions"]) == len(self._feeds) else [])
         for feed in self._feeds:
             cursor_of(feed.source).end_restored_pass()
+        if validation := loop.validation_loaders:
+            _feeds.generators_of(validation).put(wanted.validation)
         if wanted.generators:
             generators.apply(wanted.generators, accelerator=True)
         if reasons:
-            log.warn(f"The fit cannot go on from this checkpoint bit for bit: {'; '.join(reasons)}.")
+            observer.warn_inexact(
+                "fit", f"The fit cannot go on from this checkpoint bit for bit: {'; '.join(reasons)}."
+            )
 
     def prepare_loader(self, original: Original, loader: Any, *args: Any, **kwargs: Any) -> Any:
         # Lightning gives a DistributedSampler only to a DataLoader.

@@ -37,6 +37,8 @@ class Place:
     metrics: dict[str, torch.Tensor]
     loaders: dict[str, Any]
     """Their `positions`, which of them have `ended`, and the global `generators` with which they go on."""
+    validation: dict[str, Any]
+    """The states of the generators that the validation loaders hold."""
     reasons: list[str] = field(default_factory=list)
     """Why a resume from here is not exact."""
 
