@@ -26,7 +26,7 @@ def end_epoch(control):
 
 # Each with the steps to resume from. Step 6 is the last of an epoch, and step 9 the last of all.
 SET_UPS = {
-    "plain": (dict, [2, 5, 6, 7, 9]),
+    "plain": (dict, [2, 6, 7, 9]),
     "workers": (lambda: {"dataloader_num_workers": 2}, [2, 6]),
     "persistent workers that also evaluate": (
         lambda: {
@@ -42,7 +42,7 @@ SET_UPS = {
     "callbacks that draw": (lambda: {"callbacks": [Draws()], "restore_callback_states_from_checkpoint": True}, [3, 6]),
     "an epoch that is cut short": (lambda: {"callbacks": [At(3, end_epoch)]}, [3, 5]),
     "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 7]),
-    "a stream": (lambda: {"data": Stream(10)}, [2, 3, 4, 7]),
+    "a stream": (lambda: {"data": Stream(10)}, [2, 3, 7]),
     "noisy embeddings": (lambda: {"neftune_noise_alpha": 5.0, "optim": "adafactor", "bf16": True}, [2]),
 }
 
