@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -41,7 +42,8 @@ def is_ours(folder: Path) -> bool:
 
 def weight_keys(folder: Path) -> set[str]:
     """Those in the model's safetensors files."""
-    return {key for file in folder.glob("model*.safetensors") for key in safe_open(file, "pt").keys()}  # noqa: SIM118
+    files: list[Any] = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
+    return {key for file in files for key in file.keys()}  # noqa: SIM118
 
 
 def examine(folder: Path) -> Manifest | None:
