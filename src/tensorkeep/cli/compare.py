@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from tensorkeep.cli import leaves
+from tensorkeep.devices import memory
 from tensorkeep.engine.read import restore
 from tensorkeep.engine.read.source import Source
 from tensorkeep.format import paths, tree
@@ -87,7 +88,7 @@ class Comparison:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return memory.flat(tensor).view(torch.uint8)
 
 
 def _measure(old: torch.Tensor, new: torch.Tensor) -> tuple[float, float, float]:

@@ -82,7 +82,8 @@ def _files(store: Readable) -> list[str]:
         return []
     except CorruptError:
         # Without files of ours beside it, it is the user's own.
-        return [manifest.NAME] if any(map(manifest.attempt_of, store.list().files)) else []
+        ours = [name for name in store.list().files if manifest.attempt_of(name)]
+        return [manifest.NAME, *ours] if ours else []
     return [manifest.NAME, *files_of(store.list().files, attempt)]
 
 

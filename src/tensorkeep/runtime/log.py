@@ -38,6 +38,8 @@ def call_site() -> CallSite:
 
 def warn(message: str) -> None:
     """Warn through `warnings`, and also in the log of a program that keeps one."""
+    # A key or a file's name may have lone surrogates, which a log's file cannot take.
+    message = message.encode(errors="backslashreplace").decode()
     if logger.hasHandlers():
         logger.warning("%s", message)
     file, line, names = call_site()
