@@ -153,7 +153,9 @@ class Scenario:
             if not is_ours or node == "reader":
                 yield Trial(Outcome.ERROR, f"{node}: {text}")
             rivals = [other for other in tasks if other not in (node, "reader")]
-            names_one = any(other in text and re.search(rf"\b{self._pids[other]}\b", text) for other in rivals)
+            # Nodes that meet at a lock are in truth one machine, and Linux says so.
+            hosts = {other: node if "is locked by" in text else other for other in rivals}
+            names_one = any(re.search(rf"\b{self._pids[other]} on ({other}|{hosts[other]})", text) for other in rivals)
             if node in _WRITERS and not names_one:
                 yield Trial(Outcome.UNCLEAR, f"{node} names no other's host and process: {text}")
         if errors.keys() >= {*_WRITERS} and not tasks.keys() & {"pruner", "copier"}:
@@ -164,7 +166,9 @@ class Scenario:
         done = [save for save in self._saves.values() if save.is_acknowledged and save.node in _WRITERS]
         for first in done:
             for theirs in (save for save in done if save.node != first.node and save.began > first.ended):
-                if any(save.node == first.node and save.began > theirs.ended for save in done):
+                # A save that overlaps theirs may count as the newer, and then they are the one to stop.
+                later = [save.began for save in done if save.node == first.node and save.ended > theirs.began]
+                if later and min(later) > theirs.ended:
                     yield Trial(Outcome.UNNOTICED, "both writers go on")
 
     def _story(self) -> str:

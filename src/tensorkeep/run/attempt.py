@@ -89,6 +89,9 @@ class Attempt:
         """Commit what `conclude` returns. It is called once the folder's other writers are known, and may raise."""
         self.announce()
         found = self._look()
+        if (late := found.checkpoint) and not late.standalone and 0 < late.sequence < self._draft.sequence:
+            # Its writer has been overtaken by this one's last save, and is the one to stop.
+            self.before = found
         finished = conclude()
         data = _encode(finished, self.store.location)
         pruners = found.live("prune", "unknown")

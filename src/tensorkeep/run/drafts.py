@@ -139,7 +139,8 @@ class Contents:
         return max(times, default=0) < time.time() - LONG_SILENCE
 
     def _is_dead(self, draft: Draft) -> bool:
-        is_done = self.checkpoint is not None and draft.name == self.checkpoint.attempt
+        # A spare manifest comes before the commit, which still needs the draft.
+        is_done = self.stored is not None and self.checkpoint is not None and draft.name == self.checkpoint.attempt
         if is_done or (draft.purpose == "leftover" and not draft.attempts & (self.attempts - self.committed)):
             return True
         if draft.name in under_way() or draft.writer == processes.this():

@@ -187,20 +187,22 @@ def survey(place: Readable) -> History:
 
 
 def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[Record] = ()) -> History:
-    """The only checkpoint may be pruned for a newer one between a listing and the reading, time after time.
+    """The newest checkpoint may be pruned for a newer one between a listing and the reading, time after time.
 
-    So the root has none only once two readings in a row find none, and its folders have stayed the same around both.
-    That holds for an empty listing too, which a mount may give by mistake.
+    So a reading that meets a folder without a checkpoint stands only once it is followed by one that finds a newer
+    checkpoint, or by one that finds none while the folders stay the same around both. That holds for an empty listing
+    too, which a mount may give by mistake.
     """
     listed, steady = set(folders), 0
-    while True:
-        found = read(root, listed, known)
-        if found.records or (listed and not found.uncommitted):
-            return found
+    found = first = read(root, listed, known)
+    while first.uncommitted or found.uncommitted or not listed:
+        if found.records and found.records[-1] not in first.records:
+            break
         earlier, listed = listed, set(root.list().folders)
-        steady = steady + 1 if listed == earlier else 0
-        if steady == 2:
-            return found
+        if (steady := steady + 1 if listed == earlier else 0) == 2:
+            break
+        found = read(root, listed, found.records)
+    return found
 
 
 def strays(root: Readable) -> list[str]:

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from tensorkeep.storage.store import Listing, Readable, Stat
 
 # What a mounted bucket says to a rename, or to writing a file again.
 _REFUSED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
-# Another writer may remove a folder in the moment between its making and its first file.
-_TRIES = 3
+# Another writer may remove a folder in the moment between its making and its first file. A mount may go on
+# showing it for a second. These are the seconds to wait before each further try.
+_PAUSES = (0, 1.1)
 
 Result = TypeVar("Result")
 
@@ -103,10 +105,11 @@ class LocalStore:
         )
 
     def _in_folder(self, make: Callable[[], None], work: Callable[[], Result]) -> Result:
-        for _ in range(_TRIES - 1):
+        for pause in _PAUSES:
             make()
             with _unless_gone():
                 return work()
+            time.sleep(pause)
         make()
         return work()
 

@@ -6,6 +6,7 @@ a node on network file systems, and is the one that the first release takes.
 
 import atexit
 import os
+import re
 import socket
 import sys
 import weakref
@@ -87,7 +88,7 @@ def _lock_file(hold: _Hold) -> bool:
     assert hold.on_file is not None
     with suppress(OSError):
         os.ftruncate(hold.on_file, 0)
-        os.write(hold.on_file, f"process {forks.Owner().pid} on {socket.gethostname()}\n".encode())
+        os.write(hold.on_file, f"{_describe(forks.Owner().pid)}\n".encode())
     with suppress(OSError), open(path, "r+b") as again:
         return _is_taken(again.fileno())
     return False
@@ -105,13 +106,29 @@ def _is_taken(descriptor: int) -> bool:
 def _lock(descriptor: int, folder: Path) -> None:
     if not _is_taken(descriptor):
         return
-    holder = ""
-    with suppress(OSError), open(folder / NAME, errors="replace") as file:
-        holder = file.readline(300).strip()
+    holder, advice = _local_holder(descriptor), ""
+    if not holder:
+        with suppress(OSError), open(folder / NAME, errors="replace") as file:
+            holder = file.readline(300).strip()
+            advice = f" If its machine has crashed, delete {NAME} there." * bool(holder)
     raise StorageError(
         f"{folder} is locked by another writer{f', {holder}' * bool(holder)}. Stop that process or close its "
-        "Checkpointer, or save somewhere else." + f" If its machine has crashed, delete {NAME} there." * bool(holder)
+        f"Checkpointer, or save somewhere else.{advice}"
     )
+
+
+def _local_holder(descriptor: int) -> str:
+    """Linux knows a holder on this machine, even one that has written no file."""
+    with suppress(OSError):
+        status = os.fstat(descriptor)
+        file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+        if found := re.search(rf"FLOCK +\w+ +WRITE +([1-9]\d*) {file} ", Path("/proc/locks").read_text()):
+            return _describe(int(found[1]))
+    return ""
+
+
+def _describe(pid: int) -> str:
+    return f"process {pid} on {socket.gethostname()}"
 
 
 def _delete_file(hold: _Hold) -> None:
