@@ -8,7 +8,9 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.engine.write import job
+from tensorkeep.run import drafts, folder, history
 from tensorkeep.run.drafts import LONG_SILENCE
+from tensorkeep.storage.local import LocalStore
 from tests.children import in_child, receive
 from tests.roots import contents, entries, file_of, fill, resumed, steps, weights
 from tests.run.nodes import become, before_commit, on_node, stalled_writer
@@ -90,3 +92,27 @@ def test_files_that_no_draft_explains_stay_however_old_they_are(root):
         file_of(folder, kind).unlink()
     os.utime(data := file_of(folder, "*.safetensors"), (0, 0))
     assert steps(fill(root, [2, 3], keep=1)) == [3] and list(folder.iterdir()) == [data]
+
+
+def test_a_reader_does_not_settle_for_an_older_checkpoint_when_the_newest_is_pruned_under_it(root, monkeypatch):
+    fill(root, [{"step": 1, "tag": "kept"}, 2])
+    read = history.read
+
+    def read_after_a_save(*arguments):
+        monkeypatch.setattr(history, "read", read)
+        fill(root, [3], keep=1)
+        return read(*arguments)
+
+    monkeypatch.setattr(history, "read", read_after_a_save)
+    assert resumed(root) == 3 and steps(root) == [1, 3]
+
+
+def test_a_sweep_leaves_the_draft_of_a_save_that_has_only_its_spare_manifest(root):
+    store = LocalStore(fill(root, [1]) / "checkpoint_1")
+    saved = history.read_manifest(store).attempt
+    (store.path / "manifest.json").rename(store.path / f"{saved}.manifest")
+    draft = drafts.begin("save", [saved], saved)
+    store.announce(draft.file, draft.encode())
+    folder.sweep(store)
+    drafts.end(draft)
+    assert (store.path / draft.file).exists()

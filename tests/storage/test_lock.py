@@ -62,7 +62,7 @@ def test_the_first_release_which_locks_the_folder_itself_and_this_one_keep_each_
             ckpt.save(2).result()
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with pytest.raises(tk.StorageError, match="locked by another writer"):
+        with pytest.raises(tk.StorageError, match=f"locked by another writer, process {os.getpid()} on "):
             fill(root, [3])
     finally:
         os.close(folder)
