@@ -21,7 +21,9 @@ from torch.utils.data import DataLoader
 
 import tensorkeep as tk
 from tensorkeep.format import manifest
+from tensorkeep.run import marker
 from tensorkeep.state.kinds import KINDS
+from tensorkeep.storage import lock
 from tests.check import forks, scripts
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.training import assert_same, frozen
@@ -193,14 +195,14 @@ def format(page):
     tk.save({"w": weight}, "packed", compress=True)
 
     def names_the_files(listing):
-        root, folder, *files = (line.split()[0] for line in listing.splitlines())
+        root, lock_file, folder, *files = (line.split()[0] for line in listing.splitlines())
         found = set()
         for checkpoint in (Path(root, folder), Path("packed")):
             attempt = json.loads((checkpoint / "manifest.json").read_text())["attempt"]
             found |= {name.replace(attempt, "<attempt>") for name in os.listdir(checkpoint)}
-        # A draft is gone once a save is done.
-        (draft,) = {re.sub("<rank>|<n>", "0", name) for name in files} ^ found
-        assert manifest.attempt_of(draft.replace("<attempt>", attempt)) == attempt
+        # A plain save that is done has left none of these.
+        others = {manifest.draft_name("<name>"), manifest.spare_name("<attempt>"), marker.NAME}
+        assert {re.sub("<rank>|<n>", "0", name) for name in files} == found | others and lock_file == lock.NAME
 
     page.checks.append(names_the_files)
     yield

@@ -107,5 +107,5 @@ def test_the_extras_that_errors_and_docs_name_are_those_of_the_project():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"].keys()
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
-    assert set(CALLS.values()) == extras - {"dev"}
+    assert set(CALLS.values()) == extras - {"dev", "test"}
     assert set(re.findall(r'pip install "\.\[(\w+)\]"', text)) <= extras

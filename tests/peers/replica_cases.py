@@ -25,6 +25,7 @@ from tensorkeep.engine.write.job import Job
 from tensorkeep.run.copying import Copier
 from tests.children import PATIENCE
 from tests.peers.nodes import join
+from tests.roots import entries
 from tests.training import assert_same, flip
 
 CASES = []
@@ -84,7 +85,7 @@ def held(folder, disk, step):
 
 
 def listed(folder, disk):
-    return sorted(os.listdir(folder / disk / "run"))
+    return entries(folder / disk / "run")
 
 
 def helper():

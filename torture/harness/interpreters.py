@@ -1,5 +1,6 @@
 """Forks in the place of new interpreters, which would each take seconds to import torch."""
 
+import multiprocessing
 import os
 import runpy
 import subprocess
@@ -26,6 +27,8 @@ class ForkedModule(subprocess.Popen):  # type: ignore[type-arg]
             nowhere = os.open(os.devnull, os.O_RDWR)
             for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nowhere, *passed}:
                 os.dup2(nowhere, descriptor)
+            # A new interpreter has a temporary folder of its own, which it may delete.
+            vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
             sys.argv = [module, *arguments]
             runpy.run_module(module, run_name="__main__")
         finally:

@@ -164,7 +164,8 @@ def _close(hold: _Hold) -> None:
 
 
 @atexit.register
-def _delete_files() -> None:
+def delete_files() -> None:
+    """For a process that is about to end, which releases its locks."""
     for hold in list(_held):
         _delete_file(hold)
 

@@ -20,6 +20,7 @@ from tensorkeep.peers.calls import PeerClient
 from tensorkeep.peers.replicas.folder import NodeFolder
 from tensorkeep.peers.server import Server
 from tensorkeep.runtime.threads import run_all, thread
+from tensorkeep.storage import lock
 from tensorkeep.storage.local import LocalStore
 from tensorkeep.wire import MPFuture
 
@@ -100,6 +101,7 @@ def main() -> None:
         _work(Connection(int(sys.argv[1])), int(sys.argv[2]))
     # A copy in flight is of no use to anyone now, so its threads are not waited for.
     shutil.rmtree(util.get_temp_dir(), ignore_errors=True)
+    lock.delete_files()
     os._exit(0)
 
 
