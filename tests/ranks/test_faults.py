@@ -148,7 +148,7 @@ def a_root_that_is_not_shared_is_found_at_the_first_save(folder):
 
 
 def a_rank_is_killed_in_the_middle_of_a_save(folder):
-    with after_step_10(folder / "killed", SOON) as (ckpt, _):
+    with after_step_10(folder / "killed") as (ckpt, _):
         dist.barrier()
         if is_rank(1):
             # Its first write past this size kills it.
@@ -156,7 +156,7 @@ def a_rank_is_killed_in_the_middle_of_a_save(folder):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         ckpt.save(20)
-        with pytest.raises(tk.RankError, match="No answer from rank 1 within 3 s"):
+        with pytest.raises(tk.RankError, match="rank 1 has ended"):
             ckpt.wait()
 
 
@@ -174,7 +174,7 @@ CASES = [
 
 
 def the_leader_is_killed(folder):
-    with after_step_10(folder / "leader", SOON) as (ckpt, _):
+    with after_step_10(folder / "leader") as (ckpt, _):
         dist.barrier()
         if is_rank(0):
             os.kill(os.getpid(), signal.SIGKILL)

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tensorkeep.api.checkpoint import Checkpoint, Restored, as_restored
 from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.write.save import SaveOptions
-from tensorkeep.errors import CheckpointError, Preempted
+from tensorkeep.errors import CheckpointError, Preempted, RankError
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Group, Ranks
 from tensorkeep.run.choose import Which
@@ -307,9 +307,12 @@ class Checkpointer:
         try:
             try:
                 self._session.wait()
-            except Exception:
+            except Exception as failure:
                 self._destination.flush(together=False, quietly=True)
-                raise
+                # A broken collective and a failed save mostly have one cause, and the script handles the first.
+                if not (isinstance(failure, RankError) and isinstance(error, Exception)):
+                    raise
+                error.add_note(f"The save that was in flight has failed too: {failure}")
             if not isinstance(error, Preempted):
                 self._destination.flush(together=together, quietly=error is not None)
         finally:

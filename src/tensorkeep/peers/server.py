@@ -2,7 +2,6 @@
 
 import hmac
 import inspect
-import ipaddress
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import msgspec
 
 from tensorkeep.errors import CheckpointError, CorruptError, StorageError
 from tensorkeep.peers import protocol
+from tensorkeep.ranks.hosts import is_loopback
 from tensorkeep.wire import MSGPackSerializer
 
 # Its arguments are checked against its annotations.
@@ -33,14 +33,6 @@ _OPTIONS = (
 def plain(value: Any) -> Iterable[bytes]:
     """The replies for a plain value."""
     return protocol.byte_parts(memoryview(MSGPackSerializer.dumps(value)))
-
-
-def is_loopback(host: str) -> bool:
-    """By the spelling alone: what another name resolves to can change."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Server:

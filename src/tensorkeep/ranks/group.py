@@ -3,42 +3,21 @@
 import itertools
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch.distributed as dist
-import xxhash
 
 from tensorkeep.compat.distributed import default_store
 from tensorkeep.errors import RankError
 from tensorkeep.ranks import rendezvous
-from tensorkeep.ranks.exchange import Exchange, in_time, lost
+from tensorkeep.ranks.connection import Connection
+from tensorkeep.ranks.exchange import Exchange, lost, patience
 from tensorkeep.runtime import forks
 
 Group = Any | Literal["self"] | None
 
-
-class _Connection:
-    """The way to the other members, used by the calling thread.
-
-    All members make their calls in the same order, so a count tells which belong together.
-    """
-
-    def __init__(self, store: Any, members: tuple[int, ...]) -> None:
-        name = f"{rendezvous.prefix()}/{xxhash.xxh3_64_hexdigest(repr(members).encode())}"
-        # A connection of our own, so that no wait of the training code's can hold up ours.
-        self._store = store.clone()
-        # A store may also serve one process group after another.
-        self._name = f"{name}/{self._store.add(f'{name}/groups/{dist.get_rank()}', 1)}"
-        # How many exchanges there have been, and how many series since the last.
-        self.exchanges = self.series = 0
-
-    def keys(self, name: object) -> Any:
-        return dist.distributed_c10d.PrefixStore(f"{self._name}/{name}", self._store)
-
-
-# By default process group, and then by members.
-_connections: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Connection]] = weakref.WeakKeyDictionary()
 _inherited: list[object] = []
 
 
@@ -46,6 +25,7 @@ class Ranks:
     """The ranks that take part in a session's calls. The thread that makes those calls uses it.
 
     With no `group`, these are the ranks of whichever default process group there is, or was last.
+    Any thread may call `dead`, `among` and `keys`.
     """
 
     def __init__(self, group: Group = None, timeout: float | timedelta = 600) -> None:
@@ -62,27 +42,28 @@ class Ranks:
     def _join(self, group: Group) -> None:
         world = rendezvous.world()
         me = dist.get_rank() if world else 0
-        self.members: tuple[int, ...] = (me,)
+        members: tuple[int, ...] = (me,)
         # A forked child is no rank, though it has its parent's process group.
         if world and group != "self" and world not in _inherited:
             if group is not None and dist.get_rank(group) < 0:
                 raise RankError(f"rank {me} is not in the group that it passed. Only its members take part.")
-            self.members = tuple(dist.get_process_group_ranks(group or world))
-        self.rank = self.members.index(me)
-        self.joined = weakref.ref(world) if world else lambda: None
-        self._connection: _Connection | None = None
-        self._series: Iterator[str] | None = None
-        self._declined: Exchange | None = None
-        if len(self.members) > 1:
+            members = tuple(dist.get_process_group_ranks(group or world))
+        connection = None
+        if len(members) > 1:
             # The store itself is held: on rank 0 it is the server, and a save may outlast the group.
-            self._stores.append(store := default_store())
-            connections = _connections.setdefault(world, {})
+            self._stores.append(default_store())
             try:
-                if self.members not in connections:
-                    connections[self.members] = in_time(lambda: _Connection(store, self.members), self.timeout)
+                connection = rendezvous.connection(members, patience(self.timeout))
             except dist.DistError as error:
                 raise lost("the first call", error) from None
-            self._connection = connections[self.members]
+        self.joined = weakref.ref(world) if world else lambda: None
+        self.use(members, members.index(me), connection)
+
+    def use(self, members: tuple[int, ...], rank: int, connection: Connection | None) -> None:
+        self.members, self.rank, self._connection = members, rank, connection
+        self._series: Iterator[str] | None = None
+        if connection:
+            connection.users.add(self)
 
     @property
     def size(self) -> int:
@@ -97,18 +78,48 @@ class Ranks:
         if self._follows and (world := rendezvous.world()) and world is not self.joined():
             self._join(None)
 
+    def dead(self) -> frozenset[int]:
+        """The members that are known to have ended or lost their machine."""
+        if not (connection := self._connection):
+            return frozenset()
+        if connection.generation.prefix:
+            with suppress(dist.DistError):
+                connection.call(connection.broadcast.catch_up, patience(self.timeout))
+        return frozenset(connection.members[rank] for rank in connection.dead)
+
+    def among(self, members: tuple[int, ...], name: str = "", timeout: float | None = None) -> "Ranks":
+        """Some of the members, this one included, as a group with a leader and a numbering of its own.
+
+        It is of use until this one is closed.
+        """
+        group, rank, connection = Ranks("self", timeout or self.timeout), members.index(self.members[self.rank]), None
+        group.joined = self.joined
+        if (parent := self._connection) and len(members) > 1:
+            try:
+                connection = parent.subgroups.get((members, name)) or rendezvous.connect(
+                    patience(group.timeout), parent.client.store, rank, members, f"among {name}", parent.is_current
+                )
+            except dist.DistError as error:
+                raise lost("the first call", error) from None
+            connection = parent.subgroups.setdefault((members, name), connection)
+        group.use(members, rank, connection)
+        return group
+
+    def keys(self, name: str, patience: float) -> Any:
+        """A store that the members share. `None` for one process, and if the leader has not come in time."""
+        return self._connection and self._connection.keys(name, patience)
+
     def exchange(self, purpose: str) -> Exchange:
         self._follow()
         self.end_series()
-        while self._connection:
-            self._connection.exchanges, self._connection.series = self._connection.exchanges + 1, 0
-            exchange = self._make_exchange(purpose, self._connection.keys(self._connection.exchanges))
-            if not exchange.was_missed():
-                return exchange
-        return self._make_exchange(purpose, None)
+        if not (connection := self._connection):
+            return Exchange(purpose, self.rank, self.members, None, "", self.timeout)
 
-    def _make_exchange(self, purpose: str, keys: Any) -> Exchange:
-        return Exchange(purpose, self.rank, self.members, keys, self.timeout)
+        def number() -> str:
+            connection.exchanges, connection.series = connection.exchanges + 1, 0
+            return str(connection.exchanges)
+
+        return Exchange(purpose, self.rank, self.members, connection, number(), self.timeout, renumber=number)
 
     @property
     def is_in_series(self) -> bool:
@@ -122,20 +133,20 @@ class Ranks:
             name = f"{self._connection.exchanges}.{self._connection.series}"
             self._series = (f"{name}.{position}" for position in itertools.count())
         self._purpose = purpose
-        return self._make_exchange(purpose, self._connection.keys(next(self._series)))
+        return Exchange(purpose, self.rank, self.members, self._connection, next(self._series), self.timeout)
 
     def end_series(self) -> None:
         """Release any rank that has gone further in the series, or will."""
         if self._series is None or self.joined() in _inherited:
             return
-        if self._declined and self.rank == 0:
-            self._declined.forget()
-        self._declined, self._series = self.exchange_in_series(self._purpose), None
-        self._declined.decline()
+        declined, self._series = self.exchange_in_series(self._purpose), None
+        declined.decline()
 
     def close(self) -> None:
         """Let go of the store, whose server would show the next group on its port the keys of this one."""
         self._stores.clear()
+        if self._connection:
+            self._connection.users.discard(self)
 
 
 @forks.in_child

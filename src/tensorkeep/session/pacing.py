@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.runtime import log, threads
+from tensorkeep.runtime import interrupts, log, threads
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.signals import Signals
 from tensorkeep.session.schedule import Auto, Cadence, Meter, Steps
@@ -16,6 +16,8 @@ from tensorkeep.session.schedule import Auto, Cadence, Meter, Steps
 # Ranks exchange flags about this often, in seconds, and at the latest after this many calls.
 _PERIOD = 0.25
 _LONGEST_STRIDE = 32
+# With more ranks than this, both grow in proportion. The store then gets about 10,000 requests a second.
+_FULL_RATE_RANKS = 500
 
 
 class Verdict(NamedTuple):
@@ -56,6 +58,7 @@ class Pacer:
         if self._ranks.size > 1 and not self._is_preempted:
             self._begin()
 
+    @interrupts.held()
     def _begin(self) -> None:
         """Ranks have just met, so they count their calls from here, however many each has made."""
         self._exchanged_at, self._stride, self._countdown = time.monotonic(), 1, 1
@@ -88,7 +91,12 @@ class Pacer:
         self._countdown -= 1
         if self._countdown > 0 or self._exchange is None:
             return _NOT_NOW
-        verdict = self._exchange.result()
+        return self._conclude(self._exchange)
+
+    @interrupts.held()
+    def _conclude(self, exchange: Future[Verdict]) -> Verdict:
+        interrupts.wait(lambda seconds: wait([exchange], seconds).done)
+        verdict = exchange.result()
         self._exchange = None
         if not verdict.stride:
             log.warn("Another rank has stopped calling maybe_save(). Timers and signals have no effect until a save.")
@@ -99,7 +107,8 @@ class Pacer:
         self._is_preempted = verdict.is_preempted
         # A save follows otherwise, and the next exchange follows that.
         if not verdict.is_preempted and not verdict.is_due:
-            self._start(max(min(int(_PERIOD / (per_call + 1e-9)), 2 * self._stride, _LONGEST_STRIDE), 1))
+            stretch = max(self._ranks.size / _FULL_RATE_RANKS, 1)
+            self._start(max(int(stretch * min(_PERIOD / (per_call + 1e-9), 2 * self._stride, _LONGEST_STRIDE)), 1))
         return verdict
 
     def _start(self, stride: int) -> None:

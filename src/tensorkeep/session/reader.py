@@ -1,5 +1,6 @@
 """One chosen checkpoint, ours or another tool's, and the way to its values."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
@@ -8,7 +9,7 @@ from tensorkeep.foreign.locate import Found
 from tensorkeep.format import paths
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
-from tensorkeep.run.history import Record
+from tensorkeep.run.history import Record, read_manifest
 from tensorkeep.run.keep import Best
 from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.place import Place
@@ -39,8 +40,18 @@ class CheckpointReader:
         from tensorkeep.engine.read.source import SourceProvider
 
         if isinstance(self.store, SourceProvider):
-            return self.store.source(self.manifest)
-        return NativeSource(self.store, self.manifest)
+            return self.store.source(self.whole_manifest)
+        return NativeSource(self.store, self.whole_manifest)
+
+    @cached_property
+    def whole_manifest(self) -> Manifest:
+        """The one that a save on very many ranks returns has no seals."""
+        if self.manifest.indexes:
+            return self.manifest
+        with suppress(NotFoundError):
+            if (stored := read_manifest(self.store)).attempt == self.manifest.attempt:
+                return stored
+        raise CorruptError(f"{self.path} has been deleted or replaced since it was saved")
 
     @cached_property
     def source(self) -> "Source":

@@ -1,7 +1,7 @@
 """The exchanges of a save: who writes what, before it, and all ranks' values as one tree, after it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import torch
@@ -26,11 +26,17 @@ _Sizes = dict[str, dict[int, Shape]]
 
 
 class Pool:
-    """Brings every rank's parts to the leader, each distinct part once, and none that it had last time."""
+    """Brings every rank's parts to the leader, each distinct part once, and none that it had last time.
+
+    A rank that has once been asked for a part sends it unasked whenever it changes, which saves the second round.
+    """
 
     def __init__(self) -> None:
         self._known: dict[bytes, bytes] = {}
         self._digests: list[list[bytes]] = []
+        # This rank's: a bit for each part that it has been asked for, and its keys of last time.
+        self._asked = 0
+        self._keys: list[bytes] = []
 
     def choose(self, digests: list[list[bytes]]) -> Senders:
         self._digests = digests
@@ -51,16 +57,34 @@ class Pool:
         decide: Callable[[list[Any], list[list[bytes]]], Reply],
         kind: Any,
     ) -> Reply:
-        """Like `Exchange.ask`, for a small `note` and large `parts`, each under a key that stands for it."""
+        """Like `Exchange.ask`, for a small `note` and up to eight large `parts`, each under a key that stands for it.
+
+        Of several parts with one key, the lowest rank's counts.
+        """
         notes: list[Any] = []
 
-        def choose(messages: list[tuple[Any, list[bytes]]]) -> Senders:
-            notes.extend(note for note, _ in messages)
-            return self.choose([keys for _, keys in messages])
+        def choose(messages: list[tuple[Any, list[bytes], dict[bytes, bytes]]]) -> tuple[bytes, Reply | None]:
+            notes.extend(note for note, _, _ in messages)
+            wanted = bytearray(len(messages))
+            for key, rank in self.choose([keys for _, keys, _ in messages]).items():
+                if key in (sent := messages[rank][2]):
+                    self._known[key] = sent[key]
+                else:
+                    wanted[rank] |= 1 << self._digests[rank].index(key)
+            return (bytes(wanted), None) if any(wanted) else (b"", decide(notes, self.collect([])))
 
-        senders = exchange.ask((note, [key for key, _ in parts]), choose)
-        mine = {key: part for key, part in parts if senders.get(key) == exchange.rank}
-        return exchange.ask(mine, lambda sent: decide(notes, self.collect(sent)), (Any, kind))
+        def chosen(bits: int) -> dict[bytes, bytes]:
+            return {key: part for at, (key, part) in enumerate(parts) if bits >> at & 1}
+
+        unasked = (
+            {k: p for k, p in chosen(self._asked).items() if k not in self._keys} if exchange.rank else dict(parts)
+        )
+        self._keys = [key for key, _ in parts]
+        wanted, reply = exchange.ask((note, self._keys, unasked), choose, (Any, tuple[bytes, kind | None]))
+        if not wanted:
+            return cast(Reply, reply)
+        self._asked |= wanted[exchange.rank]
+        return exchange.ask(chosen(wanted[exchange.rank]), lambda sent: decide(notes, self.collect(sent)), (Any, kind))
 
 
 class Agreement:
@@ -70,7 +94,7 @@ class Agreement:
     """
 
     def __init__(self) -> None:
-        self._pool, self._planner = Pool(), Planner(())
+        self._pool, self._late_pool, self._planner = Pool(), Pool(), Planner(())
         self._catalog: Catalog | None = None
         self._version = 0
         # Gives this rank's whole outline, if the last plan was made before some rank had all of its own.
@@ -109,44 +133,45 @@ class Agreement:
         assert self._catalog is not None
         return reply, self._catalog
 
-    def settle(self, exchange: Exchange, index: Index) -> Index:
-        """Compare what has come from the devices since the plan. Raises if replicas differ.
+    def settle(self, exchange: Exchange, index: Index, attempt: str) -> tuple[Index, list[str]]:
+        """Merge the ranks' values, and compare what has come from the devices since the plan.
 
-        Returns the index, in which tensors are no longer per rank if they are equal on all.
+        Returns the index, in which tensors are no longer per rank if they are equal on all, and the paths at which
+        this rank's values differ from the merged ones. Raises if replicas differ.
         """
         complete, self._complete = self._complete, None
-        if complete is None:
-            return index
+        if exchange.size == 1:
+            return index, []
 
-        def decide(_: list[Any], parts: list[list[bytes]]) -> set[str]:
-            return self._planner.settle([Outline(*own) for own in parts])
+        def decide(_: list[Any], parts: list[list[bytes]]) -> tuple[bytes, set[str]]:
+            equal = self._planner.settle([Outline(*own[1:]) for own in parts]) if complete else set()
+            return _merge([own[0] for own in parts]), equal
 
-        equal, replace = self._pool.ask(exchange, _keyed(complete()), None, decide, set[str]), msgspec.structs.replace
-        if catalog := index.catalog:
-            tensors = [replace(t, per_rank=False) if t.name in equal else t for t in catalog.tensors]
-            catalog = replace(catalog, tensors=tensors)
-        return replace(index, catalog=catalog, own=[tensor for tensor in index.own if tensor.name not in equal])
+        own, replace = _decode(index.values), msgspec.structs.replace
+        # Values with one outline add nothing to each other, but those of the last save are of no use.
+        parts = [(digest(attempt.encode() + merge.encode(merge.outline(own))), index.values)]
+        parts += _keyed(complete()) if complete else []
+        merged, equal = self._late_pool.ask(exchange, parts, None, decide, tuple[bytes, set[str]])
+        if equal:
+            if catalog := index.catalog:
+                tensors = [replace(t, per_rank=False) if t.name in equal else t for t in catalog.tensors]
+                catalog = replace(catalog, tensors=tensors)
+            index = replace(index, catalog=catalog, own=[tensor for tensor in index.own if tensor.name not in equal])
+        if merged == index.values:
+            return index, []
+        return index if exchange.rank else replace(index, merged=merged), list(merge.differences(own, _decode(merged)))
 
 
 def _keyed(parts: Outline) -> list[tuple[bytes, bytes]]:
     return [(digest(part), part) for part in parts]
 
 
-def merge_values(exchange: Exchange, encoded: bytes) -> tuple[bytes | None, list[str]]:
-    """All ranks' values in one tree, unless that is this rank's, and the paths where this rank's differ."""
-    if exchange.size == 1:
-        return None, []
-
-    def decide(_: list[Any], parts: list[list[bytes]]) -> bytes:
-        first, *others = dict.fromkeys(part for (part,) in parts)
-        merged = _decode(first) if others else {}
-        for other in others:
-            merged = merge.merge(merged, _decode(other))
-        return merge.encode(merged) if others else first
-
-    own = _decode(encoded)
-    merged = Pool().ask(exchange, [(digest(merge.encode(merge.outline(own))), encoded)], None, decide, bytes)
-    return (None, []) if merged == encoded else (merged, list(merge.differences(own, _decode(merged))))
+def _merge(encoded: list[bytes]) -> bytes:
+    first, *others = dict.fromkeys(encoded)
+    merged = _decode(first) if others else {}
+    for other in others:
+        merged = merge.merge(merged, _decode(other))
+    return merge.encode(merged) if others else first
 
 
 def _decode(encoded: bytes) -> Tree:

@@ -11,7 +11,6 @@ from typing import Protocol, cast
 import msgspec
 from torch.optim import Optimizer
 
-from tensorkeep.engine.write import agree
 from tensorkeep.engine.write.layout_cache import LayoutCache
 from tensorkeep.engine.write.transfer import Transfer
 from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError, UnsupportedError
@@ -28,6 +27,8 @@ from tensorkeep.storage.store import Committable, Readable, Writable
 
 # A checkpoint's folder below the place, if it is not the place itself, and its attempt.
 Earlier = tuple[str | None, str] | None
+# Sending each rank all ranks' seals grows with their square. Past this many, a rank that reads takes the stored ones.
+_MOST_SEALS = 256
 
 
 class Target(Protocol):
@@ -92,8 +93,8 @@ class Staged:
     # The places that all ranks are known to see. The commit adds this one.
     shared: set[str]
     version: int
-    # Compares the ranks' tensors that were still on their devices when the plan was made.
-    settle: Callable[[Exchange, Index], Index] = lambda exchange, index: index
+    # Merges the ranks' values, and compares the tensors that were still on their devices when the plan was made.
+    settle: Callable[[Exchange, Index, str], tuple[Index, list[str]]]
 
 
 class _AfterDraft:
@@ -156,10 +157,8 @@ class Job:
         exchange.let_others_catch_up()
         files, shards = staged.transfer.finish()
         self._prepare()
-        merged, per_rank = agree.merge_values(exchange, staged.index.values)
-        found = msgspec.structs.replace(staged.settle(exchange, staged.index), files=files, shards=shards)
-        if exchange.rank == 0:
-            found = msgspec.structs.replace(found, merged=merged)
+        found, per_rank = staged.settle(exchange, staged.index, attempt)
+        found = msgspec.structs.replace(found, files=files, shards=shards)
         data = index.encode(staged.layouts.conclude(found, staged.store, attempt, exchange.rank))
         _check_limits(found, len(data))
         name = manifest.index_name(attempt, exchange.rank)
@@ -177,7 +176,8 @@ class Job:
         if self.exchange.size > 1 and staged.place not in staged.shared:
             _check_shared(staged.store, staged.draft.attempt, self.exchange.members)
             staged.shared.add(staged.place)
-        return self._target.commit(complete(staged.draft, written))
+        committed = self._target.commit(complete(staged.draft, written))
+        return committed if len(written) <= _MOST_SEALS else msgspec.structs.replace(committed, indexes=[])
 
     def end(self, error: BaseException | None) -> None:
         try:

@@ -21,7 +21,7 @@ class StoredMetadata(metadata.Metadata):
 
     @cached_property
     def state_dict_metadata(self) -> dict[str, Any]:  # type: ignore[override]
-        source, described = NativeSource(self._reader.store, self._reader.manifest), {}
+        source, described = NativeSource(self._reader.store, self._reader.whole_manifest), {}
         for rank in range(source.ranks):
             nodes = _names.stored(source.tree(rank))
             for name in _names.leaves(nodes):

@@ -76,7 +76,7 @@ def gather(own: bytes, name: str, timeout: float) -> list[bytes | None]:
     """
     found: list[bytes | None] = [own]
     with suppress(dist.DistError):
-        if (store := shared_store(f"lightning/{name}")) is None:
+        if (store := shared_store(f"lightning/{name}", timeout)) is None:
             return found
         if rank := dist.get_rank():
             store.delete_key(f"{rank}")

@@ -12,6 +12,8 @@ from tensorkeep.session.tracker import wait_for_loose_saves
 
 _TIMEOUT = 600
 _PERIOD = 0.02
+# A rank 0 that has begun a save answers well within this.
+_ANSWER = 5
 
 
 def announce() -> Callable[[], None]:
@@ -33,7 +35,7 @@ def wait_for_saves() -> None:
     deadline = time.monotonic() + _TIMEOUT
     # The store ends with rank 0's process, and that has finished its saves by then.
     with suppress(dist.DistError):
-        store = shared_store("lightning")
+        store = shared_store("lightning", _ANSWER)
         while store is not None and store.add("saves", 0):
             if time.monotonic() > deadline:
                 raise RankError(f"rank 0 has not finished saving after {_TIMEOUT} s, so nothing can be read yet.")

@@ -4,12 +4,11 @@ import os
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 from tensorkeep.errors import StorageError
-from tensorkeep.peers.server import is_loopback
+from tensorkeep.ranks import hosts
 from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.ranks.hosts import is_loopback
 from tensorkeep.storage.store import Writable
 
 MARK = ".tensorkeep-node-"
@@ -33,10 +32,10 @@ def group(root: Writable, exchange: Exchange) -> list[int]:
 
 def own_host(exchange: Exchange) -> str:
     """Where this rank's node listens. A job on one machine never leaves loopback."""
-    if exchange.ask(_network(), lambda networks: len(set(networks)) == 1):
+    if exchange.ask(hosts.network(), lambda networks: len(set(networks)) == 1):
         return "127.0.0.1"
-    found = _route(os.environ.get("MASTER_ADDR") or socket.gethostname())
-    return choose_host(found, exchange.ask(found, list), _route)
+    found = hosts.route(os.environ.get("MASTER_ADDR") or socket.gethostname())
+    return choose_host(found, exchange.ask(found, list), hosts.route)
 
 
 def choose_host(mine: str | None, everyones: list[str | None], route: Route) -> str:
@@ -50,20 +49,3 @@ def choose_host(mine: str | None, everyones: list[str | None], route: Route) -> 
         "replicas cannot tell at which address this node is reached. Set MASTER_ADDR to an address of rank 0's "
         "node that all nodes can reach."
     )
-
-
-def _network() -> str:
-    """Equal for processes that share a loopback interface."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
-    return socket.gethostname()
-
-
-def _route(host: str) -> str | None:
-    with suppress(OSError):
-        for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
-            # Connecting a datagram socket sends nothing.
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return str(probe.getsockname()[0])
-    return None
