@@ -86,6 +86,14 @@ class Readable(Protocol):
 
 
 @runtime_checkable
+class Reopenable(Protocol):
+    """A store in which it takes a request to learn a file's size."""
+
+    def reopen(self, name: str, size: int) -> Reader:
+        """Like `open`, for a file that has been seen to have `size` bytes. Only a read finds that it is gone."""
+
+
+@runtime_checkable
 class Writable(Readable, Protocol):
     """A folder to which a rank can add its own files."""
 

@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkeep.devices import generators
 from tensorkeep.devices.arena import allocate
@@ -19,25 +19,41 @@ from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.notes import Notes
 from tensorkeep.format.notes import decode as decode_notes
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.storage.store import PAGE, Readable, Reader
+from tensorkeep.runtime.threads import run_all
+from tensorkeep.storage.store import PAGE, Readable, Reader, Reopenable
+
+Item = TypeVar("Item")
+
+# Requests for indexes and headers are small, and take a store's latency and nothing else.
+METADATA_THREADS = 64
+
+# By rank: its files and shards as another rank has found them, or nothing.
+Tables = Callable[[list[int]], list[bytes]]
 
 
 class NativeSource:
     """A committed checkpoint in tensorkeep's own format, with the indexes that have been read so far.
 
-    One thread plans and reads at a time. The threads of a read only open files.
+    One thread plans and reads at a time. The threads of a read only open files, and those that fetch metadata
+    each take other ranks or files.
     """
 
     def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
         self._store, self._manifest = store, described
-        self.is_standalone = described.standalone
+        self.attempt, self.is_standalone = described.attempt, described.standalone
         self._indexes: dict[int, Index] = {}
+        # By rank: its index, or the part of it that another rank has passed on.
+        self._tables: dict[int, Index] = {}
         self._shards: dict[int, dict[str, list[Shard]]] = {}
         self._names: dict[int, list[str]] = {}
         self._files: dict[str, File] = {}
         self._checked: set[str] = set()
         self._span = store.request
+        # Where to ask before the store, if several ranks restore.
+        self.tables: Tables | None = None
+        # How many of the catalog's tensors the next `check` that has to ask the store looks at.
+        self._ahead = 1
 
     def _where(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -51,17 +67,65 @@ class NativeSource:
 
     def _index(self, rank: int) -> Index:
         if rank not in self._indexes:
-            name = manifest.index_name(self._manifest.attempt, rank)
-            with self._present(name):
-                data = self._store.get(name, METADATA_LIMIT)
-            found = index.decode(data, self._manifest.indexes[rank], self.ranks, self._where(name))
-            self._shards[rank] = defaultdict(list)
-            for shard in found.shards:
-                self._shards[rank][shard.name].append(shard)
-            self._names[rank] = found.names(self._manifest.attempt, rank)
-            self._files.update(zip(self._names[rank], found.files, strict=True))
-            self._indexes[rank] = found
+            # Whoever goes through the ranks in turn gets as many again at once.
+            if rank > 2 and rank - 1 in self._indexes and rank - 2 in self._indexes:
+                _each(self._load, (r for r in range(rank, min(2 * rank, self.ranks)) if r not in self._indexes))
+            if rank not in self._indexes:
+                self._load(rank)
         return self._indexes[rank]
+
+    def _load(self, rank: int) -> None:
+        name = manifest.index_name(self._manifest.attempt, rank)
+        with self._present(name):
+            data = self._store.get(name, METADATA_LIMIT)
+        found = index.decode(data, self._manifest.indexes[rank], self.ranks, self._where(name))
+        self._enter(rank, found)
+        self._indexes[rank] = found
+
+    def _enter(self, rank: int, found: Index) -> None:
+        shards = defaultdict(list)
+        for shard in found.shards:
+            shards[shard.name].append(shard)
+        self._names[rank] = found.names(self._manifest.attempt, rank)
+        self._files.update(zip(self._names[rank], found.files, strict=True))
+        self._tables[rank], self._shards[rank] = found, shards
+
+    def table(self, rank: int) -> bytes:
+        """For other ranks: where this one's shards lie. Empty unless its index and all its headers are sound."""
+        with suppress(CorruptError):
+            if rank not in self._indexes:
+                self._load(rank)
+            for name in self._names[rank]:
+                self._open(name).close()
+            return index.encode(Index(self._indexes[rank].files, self._indexes[rank].shards, b""))
+        return b""
+
+    def _fetch(self, wanted: Iterable[tuple[str, Sequence[int]]]) -> None:
+        """Get the indexes and check the headers that these tensors need from these writers, many at a time.
+
+        Damage is left for the read that meets it.
+        """
+        writers: dict[int, list[str]] = defaultdict(list)
+        for name, ranks in wanted:
+            for rank in ranks:
+                writers[rank].append(name)
+        lacking = [rank for rank in writers if rank not in self._shards and 0 <= rank < self.ranks]
+        for rank, data in zip(lacking, self.tables(lacking), strict=True) if self.tables and lacking else ():
+            if data:
+                self._enter(rank, index.decode(data, manifest.seal(data), self.ranks, "another rank's message"))
+                self._checked.update(self._names[rank])
+        _each(self._load, (rank for rank in lacking if rank not in self._shards))
+        files = {
+            self._file(rank, shard.file)
+            for rank, names in writers.items()
+            if rank in self._shards and not self._checked.issuperset(self._names[rank])
+            for name in names
+            for shard in self._shards[rank].get(name, ())
+        }
+        _each(lambda name: self._open(name).close(), files - self._checked)
+
+    def _writers(self, stored: Stored, box: Box) -> Sequence[int]:
+        return self._catalog.writers(self._tensors[stored.name], box) if stored.rank is None else [stored.rank]
 
     def _file(self, rank: int, number: int) -> str:
         return self._names[rank][number]
@@ -112,14 +176,14 @@ class NativeSource:
         """The shards in which a tensor is stored."""
         return [box for _, _, box in self._locate(stored, boxes.whole(stored.shape))] if stored.size else []
 
-    def _locate(self, stored: Stored, box: Box) -> list[tuple[int, Shard, Box]]:
+    def _locate(self, stored: Stored, box: Box, ranks: Sequence[int] | None = None) -> list[tuple[int, Shard, Box]]:
         """The shards that `box` touches, each with its rank and the overlap."""
-        ranks = self._catalog.writers(self._tensors[stored.name], box) if stored.rank is None else [stored.rank]
         found = []
-        for rank in ranks:
+        for rank in self._writers(stored, box) if ranks is None else ranks:
             if not 0 <= rank < self.ranks:
                 break
-            self._index(rank)
+            if rank not in self._shards:
+                self._load(rank)
             for shard in self._shards[rank].get(stored.name, ()):
                 size = shard.box.size
                 if not len(size) == len(shard.box.offset) == len(stored.shape) or (
@@ -145,27 +209,46 @@ class NativeSource:
             raise CorruptError(f"{self.location} is damaged: a packed shard of {stored.name} does not fit it")
 
     def check(self, stored: Stored) -> None:
-        for rank, shard, _ in self._locate(stored, boxes.whole(stored.shape)):
+        whole = boxes.whole(stored.shape)
+        ranks = self._writers(stored, whole)
+        if self.ranks > 1 and not all(self._is_checked(rank, stored.name) for rank in ranks):
+            self._fetch([(stored.name, ranks), *self._following(stored.name)])
+        for rank, shard, _ in self._locate(stored, whole, ranks):
             if (name := self._file(rank, shard.file)) not in self._checked:
                 self._open(name).close()
 
+    def _is_checked(self, rank: int, name: str) -> bool:
+        shards = self._shards.get(rank)
+        return shards is not None and all(self._file(rank, s.file) in self._checked for s in shards.get(name, ()))
+
+    def _following(self, name: str) -> Iterator[tuple[str, Sequence[int]]]:
+        """Tensors are checked one by one, mostly in the catalog's order. So each miss looks further ahead."""
+        count, self._ahead = self._ahead - 1, 4 * self._ahead
+        later = itertools.dropwhile(lambda tensor: tensor.name != name, self._catalog.tensors)
+        # Of a tensor in a grid, most readers want a few boxes.
+        for tensor in itertools.islice(later, min(count + 1, len(self._catalog.tensors))):
+            if not isinstance(tensor.writers, index.Grid):
+                yield tensor.name, self._catalog.writers(tensor, boxes.whole(tensor.shape))
+
     def _open(self, name: str) -> Reader:
+        file = self._files[name]
+        if name in self._checked and isinstance(self._store, Reopenable):
+            return self._store.reopen(name, file.size)
         with self._present(name):
             reader = self._store.open(name)
             try:
+                if reader.size != file.size:
+                    raise CorruptError(f"{self._where(name)} is damaged: it has {reader.size} bytes, not {file.size}")
                 if name not in self._checked:
-                    self._check_file(name, reader)
+                    self._check_header(name, reader)
             except BaseException:
                 reader.close()
                 raise
         return reader
 
-    def _check_file(self, name: str, reader: Reader) -> None:
-        file = self._files[name]
-        if reader.size != file.size:
-            raise CorruptError(f"{self._where(name)} is damaged: it has {reader.size} bytes, not {file.size}")
-        scratch = allocate(file.header.size + 2 * PAGE)
-        if manifest.seal(bytes(reader.read(0, file.header.size, scratch))) != file.header:
+    def _check_header(self, name: str, reader: Reader) -> None:
+        header = self._files[name].header
+        if manifest.seal(bytes(reader.read(0, header.size, allocate(header.size + 2 * PAGE)))) != header:
             raise CorruptError(f"{self._where(name)} is damaged: its header has the wrong checksum")
         self._checked.add(name)
 
@@ -175,8 +258,11 @@ class NativeSource:
     def plan(self, reads: Sequence[Read]) -> list[spans.Span]:
         # By rank and file, and then by the shard's place in it.
         wanted: dict[tuple[int, int], dict[int, tuple[Shard, list[tuple[Read, Box]]]]] = defaultdict(dict)
-        for read in reads:
-            for rank, shard, overlap in self._locate(read.stored, read.box):
+        writers = [self._writers(read.stored, read.box) for read in reads]
+        if self.ranks > 1:
+            self._fetch((read.stored.name, ranks) for read, ranks in zip(reads, writers, strict=True))
+        for read, ranks in zip(reads, writers, strict=True):
+            for rank, shard, overlap in self._locate(read.stored, read.box, ranks):
                 wanted[rank, shard.file].setdefault(shard.start, (shard, []))[1].append((read, overlap))
         return [
             span
@@ -226,3 +312,13 @@ class NativeSource:
                 for stored in tree.handles(leaf):
                     self._locate(stored, boxes.whole(stored.shape))
         return list(problems)
+
+
+def _each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
+    def attempt(item: Item) -> None:
+        with suppress(CorruptError):
+            work(item)
+
+    listed = list(items)
+    if listed:
+        run_all("index", min(len(listed), METADATA_THREADS), listed, attempt)

@@ -11,6 +11,7 @@ from tensorkeep import devices
 from tensorkeep.devices import generators, memory
 from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.native import NativeSource
+from tensorkeep.engine.read.sharing import share_indexes
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.format import paths
@@ -95,7 +96,9 @@ class Restore:
         options, exchange = self._options, self._exchange
         selection, device = options.selection(), allocate.device_of(options.map_location)
         with self._together():
-            source = options.view(open_source()) if options.view else open_source()
+            share_indexes(source := open_source(), exchange)
+        with self._together():
+            source = options.view(source) if options.view else source
             match = Match(
                 self._state,
                 source,

@@ -130,7 +130,8 @@ class _Assignment:
                 gridded[holders[0], spec.mesh].append(spec)
             elif spec.role is Role.SHARDED:
                 self._writers[name] = []
-            elif name in per_rank or spec.is_exposed or len(self._outlines) == 1:
+            elif name in per_rank or spec.is_exposed or len(self._outlines) == 1 or math.prod(spec.shape) <= 1:
+                # Step counters stay together, or each rank would open every other's files for them at a restore.
                 self._writers[name] = self._groups[holders[0]].ranks[0]
             else:
                 shared[spec.is_parameter, tuple(holders)].append(spec)

@@ -79,14 +79,14 @@ class ReplicatedSource(NativeSource):
         super().__init__(copies, described)
         self._copies = copies
 
-    def _index(self, rank: int) -> index.Index:
+    def _load(self, rank: int) -> None:
         try:
-            return super()._index(rank)
+            return super()._load(rank)
         except CorruptError:
             name, seal = manifest.index_name(self._manifest.attempt, rank), self._manifest.indexes[rank]
             if not self._choose(name, lambda store: manifest.seal(store.get(name, METADATA_LIMIT)) == seal):
                 raise
-        return super()._index(rank)
+        super()._load(rank)
 
     def check(self, stored: Stored) -> None:
         self._mending(super().check, stored)
@@ -100,7 +100,7 @@ class ReplicatedSource(NativeSource):
         except CorruptError:
             changes = [
                 self._choose(name, partial(_is_intact, name, found, number))
-                for rank, found in self._indexes.items()
+                for rank, found in self._tables.items()
                 for number, name in enumerate(found.names(self._manifest.attempt, rank))
                 if name not in self._copies.chosen
             ]

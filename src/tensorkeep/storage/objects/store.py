@@ -95,6 +95,9 @@ class ObjectStore:
         meta = self.bucket.request("read", key, partial(self.bucket.head, key))
         return ObjectReader(self.bucket, key, meta["size"], meta["e_tag"])
 
+    def reopen(self, name: str, size: int) -> ObjectReader:
+        return ObjectReader(self.bucket, self.key(name), size, None)
+
     def get(self, name: str, limit: int) -> bytes:
         key = self.key(name)
 

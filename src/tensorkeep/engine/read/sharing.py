@@ -1,0 +1,29 @@
+"""Each index is read by one rank, which passes it on. Under DDP every rank needs them all."""
+
+from tensorkeep.engine.read.native import METADATA_THREADS, NativeSource
+from tensorkeep.engine.read.source import Source
+from tensorkeep.ranks.client import PART
+from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.runtime.threads import run_all
+
+# The most that the rendezvous store holds for this. Indexes are larger only if each rank has a part of every tensor,
+# and then a rank needs few of them.
+_MOST_BYTES = 1 << 26
+
+
+def share_indexes(source: Source, exchange: Exchange) -> None:
+    """`source` may be read once the exchange has had another round, and for as long as it lasts."""
+    if not isinstance(source, NativeSource) or exchange.size == 1 or source.ranks == 1:
+        return
+    mine, tables = range(exchange.rank, source.ranks, exchange.size), {}
+    limit = min(_MOST_BYTES // source.ranks, PART)
+
+    def fetch(rank: int) -> None:
+        table = source.table(rank)
+        tables[f"{source.attempt}/{rank}"] = table if len(table) <= limit else b""
+
+    if mine:
+        run_all("index", min(len(mine), METADATA_THREADS), mine, fetch)
+        exchange.publish(tables)
+    attempt = source.attempt
+    source.tables = lambda ranks: exchange.collect([f"{attempt}/{rank}" for rank in ranks])
