@@ -104,7 +104,9 @@ class Node:
         ranks.each(save, self._clients)
 
     def idle(self, calls):
-        self._pacers = self._pacers or [Pacer(cadence("1h"), client.ranks, _nothing) for client in self._clients]
+        self._pacers = self._pacers or [
+            Pacer(cadence("1h"), client.ranks, lambda: (None, False)) for client in self._clients
+        ]
         for step in range(calls):
             time.sleep(_STEP)
             assert not any(pacer.poll(step).is_due for pacer in self._pacers)

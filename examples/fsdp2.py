@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/fsdp2.py
 
-Needs `transformers`. It runs on GPUs with NCCL where there are some, and on the CPU with gloo otherwise.
+Needs `transformers`, and restarts.py beside it. It runs on GPUs with NCCL where there are some, and on the CPU with
+gloo otherwise.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import logging
 import os
 from pathlib import Path
 
+import restarts
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -35,11 +37,8 @@ def join_ranks():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    store, rank, size = next(dist.rendezvous("env://"))
-    # After a restart, torchrun's store still has the addresses of the ranks that died.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    return init_device_mesh(device, (size,))
+    restarts.init_process_group("nccl" if device == "cuda" else "gloo")
+    return init_device_mesh(device, (dist.get_world_size(),))
 
 
 def main():

@@ -27,6 +27,7 @@ REST = [
     "foreign/test_tools.py",
     "peers/test_replicas.py",
     "ranks/test_against_dcp.py",
+    "ranks/test_nodes.py",
     "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
     "*/test_*gpt2.py",

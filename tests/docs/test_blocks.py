@@ -24,6 +24,7 @@ EXAMPLES = {
     "fsdp2.py": "ranks/test_torchrun.py",
     "lightning_training.py": "integrations/lightning/test_trainer.py",
     "lora_finetuning.py": "integrations/transformers/test_example.py",
+    "restarts.py": "ranks/test_nodes.py",
 }
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import tensorkeep as tk
+from examples.restarts import init_process_group
 from tensorkeep.storage.files import LocalWriter
 from tests.ranks import layouts
 
@@ -38,8 +39,8 @@ def job(root, dies_at=None):
 
 def main():
     folder, restarts = Path(sys.argv[1]), os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store, rank, size = next(dist.rendezvous("env://"))
-    dist.init_process_group("gloo", store=dist.PrefixStore(restarts, store), rank=rank, world_size=size)
+    init_process_group("gloo")
+    rank = dist.get_rank()
     if restarts == "0":
         torch.save(job(folder / "calm"), folder / f"calm-{rank}.pt")
     torch.save(job(folder / "rough", 8 if restarts == "0" else None), folder / f"rough-{rank}.pt")
