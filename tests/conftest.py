@@ -30,6 +30,8 @@ REST = [
     "ranks/test_nodes.py",
     "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
+    "session/rescue/test_crashes.py",
+    "session/rescue/test_ranks.py",
     "*/test_*gpt2.py",
     "test_benchmarks.py",
     "test_torture*.py",

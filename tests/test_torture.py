@@ -37,6 +37,8 @@ FAULTS = {
     "writers at once: a bucket in memory": False,
     "writers at once: a folder with locks": False,
     "writers at once: MinIO": False,
+    "rescue: 1 rank": False,
+    "rescue: 3 ranks": False,
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from torture.harness import tap
 from torture.sabotage import SABOTAGES
 
-FAULTS = ["kills", "power", "damage", "failures", "overlap", "interrupts", "forks", "endurance", "writers"]
+FAULTS = ["kills", "power", "damage", "failures", "overlap", "interrupts", "forks", "endurance", "writers", "rescues"]
 CONTENDERS = ["tensorkeep", "torch.save", "accelerate", "dcp"]
 
 

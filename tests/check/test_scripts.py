@@ -77,6 +77,7 @@ SHAPES = {
         10,
         20,
     ),
+    "a rescue": ([("keep=2)", "keep=2, rescue=True)")], 7, 20),
     "workers": ([("shuffle=True", "shuffle=True, num_workers=2, persistent_workers=True")], 7, 20),
     "steps that the scaler skips": ([("- target)", "- target / (step not in (2, 7)))")], 7, 20),
     "other kinds of entries": (

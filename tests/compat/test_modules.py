@@ -77,3 +77,12 @@ def test_wrappers_still_hold_their_module_where_they_did(wrap):
     layer = nn.Linear(1, 1)
 
     assert wrappers.unwrap(wrap(layer)) is layer
+
+
+def test_saving_code_of_the_users_own_is_still_told_from_torchs():
+    module = nn.BatchNorm1d(2)
+    assert not modules.has_own_saving(module) and not modules.has_own_saving(checkpoint_wrapper(module))
+    for register in (module.register_state_dict_pre_hook, module.register_state_dict_post_hook):
+        before = sum(map(len, modules.tables(module)))
+        with register(lambda *_: None):
+            assert modules.has_own_saving(module) and sum(map(len, modules.tables(module))) == before + 1

@@ -76,3 +76,11 @@ def test_a_function_can_still_be_kept_from_the_compiler():
     torch.compile(lambda x: (hook(), x + 1), backend="eager")(torch.ones(1))
 
     assert seen == [False]
+
+
+def test_hooks_on_the_state_dict_are_still_seen():
+    optimizer = sgd()
+    assert not optimizers.has_own_saving(optimizer)
+    for register in (optimizer.register_state_dict_pre_hook, optimizer.register_state_dict_post_hook):
+        with register(lambda *_: None):
+            assert optimizers.has_own_saving(optimizer)

@@ -1,6 +1,6 @@
 import torch
 
-from tensorkeep.compat.tensors import version
+from tensorkeep.compat.tensors import version, versions
 
 
 def test_torch_still_counts_writes_in_place_through_an_alias():
@@ -9,3 +9,4 @@ def test_torch_still_counts_writes_in_place_through_an_alias():
     before = version(alias)
     tensor.add_(1)
     assert version(alias) == before + 1
+    assert versions([alias, tensor]) == [before + 1] * 2

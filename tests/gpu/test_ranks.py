@@ -28,7 +28,7 @@ from tests.gpu.device import (
 from tests.launch import launch, outcome
 from tests.roots import held_up, steps
 from tests.simgpu import control
-from tests.training import assert_same
+from tests.training import assert_same, frozen
 
 pytestmark = two_devices
 
@@ -121,6 +121,19 @@ def no_context_is_on_the_other_ranks_gpu(folder):
         assert not torch._C._cuda_hasPrimaryContext(1 - dist.get_rank())
 
 
+def ranks_whose_streams_are_stuck_are_rescued(folder):
+    for make in (replicated, sharded):
+        state = train(make(0))
+        ckpt = tk.Checkpointer(folder / f"rescue-{make.__name__}", state, rescue=True)
+        ckpt.maybe_save(1)
+        settle()
+        wanted = frozen(local(state))
+        with busy(), pytest.raises(ZeroDivisionError), ckpt:
+            raise ZeroDivisionError
+        tk.restore(other := make(1), folder / f"rescue-{make.__name__}")
+        assert_same(local(other), wanted)
+
+
 def a_device_that_fails_is_news_to_the_other_rank(folder):
     """Last, since the device stays broken."""
     state = train(replicated(0))
@@ -139,6 +152,7 @@ CASES = [
     only_buffers_that_differ_are_per_rank,
     replicas_that_differ_fail_the_save,
     a_rank_on_the_cpu_has_the_same_replicas,
+    ranks_whose_streams_are_stuck_are_rescued,
     no_context_is_on_the_other_ranks_gpu,
     *[a_device_that_fails_is_news_to_the_other_rank] * IS_SIMULATED,
 ]

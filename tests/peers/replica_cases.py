@@ -285,6 +285,18 @@ def the_mirror_gets_every_nodes_files_and_stands_in_when_too_much_is_gone(folder
     assert_same(tk.load(folder / "mirror")["sharded"], whole(2))
 
 
+@case
+def a_rescue_is_copied_to_other_nodes_too(folder):
+    with pytest.raises(ZeroDivisionError), job(folder, "abc", rescue=True) as (ckpt, state):
+        state.update(make(3))
+        ckpt.maybe_save(3)
+        raise ZeroDivisionError
+    once(shutil.rmtree, folder / "a")
+    with job(folder, "dbc") as (ckpt, state):
+        assert ckpt.restore().step == 3
+        check(state, 3)
+
+
 if __name__ == "__main__":
     results, me = Path(sys.argv[1]), join()
     MESH = init_device_mesh("cpu", (3,))

@@ -371,3 +371,17 @@ def test_saves_outlast_a_forking_loader_and_the_end_of_the_script(s3_root):
     assert done.returncode == 0, done.stderr
     assert steps_in(s3_root) == [1, 2]
     assert_same(tk.load(s3_root), weight(1, 5_000_000))
+
+
+def test_a_rescue_to_a_bucket_prunes_and_replaces_nothing(s3_root):
+    for last in (3, 3, 2):
+        with (
+            pytest.raises(ZeroDivisionError),
+            tk.Checkpointer(s3_root, state := trained(0), keep=1, rescue=True) as ckpt,
+        ):
+            ckpt.restore()
+            train(state, 1)
+            ckpt.maybe_save(last)
+            raise ZeroDivisionError
+    assert [checkpoint.step for checkpoint in tk.checkpoints(s3_root)] == [3, 2]
+    assert tk.open(s3_root + "/checkpoint_3")["model/1.num_batches_tracked"] == 2

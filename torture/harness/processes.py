@@ -51,10 +51,12 @@ class Raised(Exception):
 class Ranks:
     """`count` processes, in a gloo group on loopback if there are several. Each holds what `make(rank)` returns.
 
-    They and their children are one process group, which is killed and reaped at the end.
+    They and their children are one process group, which is killed and reaped at the end. With `has_agent`, a process
+    of its own hosts the store, as `torchrun`'s agent does, and rank 0 may die.
     """
 
-    def __init__(self, count: int, make: Callable[[int], object]) -> None:
+    def __init__(self, count: int, make: Callable[[int], object], *, has_agent: bool = False) -> None:
+        self._has_agent = has_agent and count > 1
         self.pids: list[int] = []
         self._pipes: list[Connection] = []
         # Killed processes leave their temporary files behind.
@@ -71,6 +73,8 @@ class Ranks:
                 self.pids.append(pid)
                 self._pipes.append(ours)
                 os.setpgid(pid, self.pids[0])
+            if self._has_agent:
+                os.setpgid(os.fork() or _host(server), self.pids[0])
         try:
             # No rank starts a child before it is in the group.
             self.start("")
@@ -93,7 +97,7 @@ class Ranks:
                 method, arguments = pipe.recv()
                 try:
                     if held is None:
-                        _join(rank, count, server)
+                        _join(rank, count, server, is_host=rank == 0 and not self._has_agent)
                         held = make(rank)
                     pipe.send((getattr(held, method)(*arguments) if method else None, None))
                 except BaseException:
@@ -129,6 +133,16 @@ class Ranks:
             raise Raised(*raised)
         return [answers[pipe][0] for pipe in self._pipes]
 
+    def wait_for_ends(self, count: int, unless: Callable[[], bool] = bool, patience: float = PATIENCE) -> None:
+        """Until so many of the processes have ended. Their ids stay taken until `end`."""
+        deadline, flags = time.monotonic() + patience, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while len(running := [p for p in self.pids if not os.waitid(os.P_PID, p, flags)]) > len(self.pids) - count:
+            if unless():
+                return
+            if time.monotonic() > deadline:
+                raise Hung(f"rank {self.pids.index(running[0])} has not ended in {patience:g} s")
+            time.sleep(0.01)
+
     def end(self) -> None:
         """SIGKILL for all. When this returns, none of them holds a file or a lock."""
         if not self._pipes:
@@ -148,15 +162,28 @@ class Ranks:
         self.end()
 
 
-def _join(rank: int, count: int, server: socket.socket) -> None:
+def _host(server: socket.socket) -> NoReturn:
+    try:
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        port = server.getsockname()[1]
+        _store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=server.detach())
+        while True:
+            signal.pause()
+    finally:
+        os._exit(1)
+
+
+def _join(rank: int, count: int, server: socket.socket, is_host: bool) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     port = server.getsockname()[1]
-    listening = server.detach() if count > 1 and rank == 0 else None
+    listening = server.detach() if count > 1 and is_host else None
     server.close()
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
         os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        store = dist.TCPStore("127.0.0.1", port, count, rank == 0, wait_for_workers=False, master_listen_fd=listening)
+        store = dist.TCPStore("127.0.0.1", port, count, is_host, wait_for_workers=False, master_listen_fd=listening)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=PATIENCE))
 
 

@@ -22,9 +22,11 @@ from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import observer, schedule
 from tensorkeep.session.destinations import Destination, MirroredRoot, ReplicatedRoot, Root
 from tensorkeep.session.pacing import Pacer
+from tensorkeep.session.rescue import NoRescue, Rescuer
 from tensorkeep.session.schedule import Every
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
+from tensorkeep.session.stuck import StuckExit
 from tensorkeep.session.takeover import Tenant
 from tensorkeep.session.tracker import Tracker
 from tensorkeep.state import given, survey
@@ -63,6 +65,8 @@ class Checkpointer:
         mirror: A second root, which is filled in the background and read when it has the newest checkpoint.
         replicas: If `root` is on each node's own disk: how many other nodes keep a copy of each file.
         storage_options: Settings of the object store or peer, if `root` or `mirror` is a URL.
+        rescue: When an exception leaves the `with` block, or a rank fails, dies or is stuck at SIGTERM: save the step
+            of the last `maybe_save` from memory, unless the next optimizer step has begun. It handles signals too.
 
     Raises:
         TypeError: `state` is no dict, or `root` is no path.
@@ -94,9 +98,13 @@ class Checkpointer:
         mirror: Location | None = None,
         replicas: int = 0,
         storage_options: StorageOptions = None,
+        rescue: bool = False,
     ) -> None:
         survey.check_state(state)
+        if rescue not in (True, False):
+            raise ValueError(f"rescue is True or False, not {rescue!r}")
         cadence = None if every is None else schedule.cadence(every)
+        cadence = cadence or (schedule.Steps(sys.maxsize) if rescue else None)
         observer.current.opening(state, root, mirror)
         place, ranks, tracker = place_at(root, storage_options), Ranks(group, timeout), Tracker(is_loose=False)
         options = SaveOptions(overlap, rng, staging_limit, compress=compress, reuse=reuse, codecs=codecs)
@@ -127,6 +135,14 @@ class Checkpointer:
         self._pacer = Pacer(cadence, self._ranks, lambda: (session.cost, tracker.is_busy)) if cadence else None
         if self._pacer:
             weakref.finalize(self, self._pacer.signals.close).atexit = False
+        # Whether this run has taken what the root holds as its past.
+        self._has_begun, self._has_replicas = start_over, replicas != 0
+        self._rescuer = (
+            Rescuer(session, ranks, partial(Checkpointer._rescue_to, weakref.proxy(self)), rng) if rescue else None
+        )
+        self._stuck = StuckExit(self._pacer.signals, ranks, tracker, self._rescuer) if self._pacer else None
+        for part in filter(None, (self._rescuer, self._stuck)):
+            weakref.finalize(self, part.close)
 
     def register(self, **entries: Any) -> None:
         """Add entries to the state.
@@ -173,6 +189,8 @@ class Checkpointer:
             >>> ckpt.save(step, metrics={"loss": loss})
         """
         self._check_open()
+        if self._rescuer:
+            self._rescuer.pause()
         self._tenant.take_over()
 
         def describe() -> Label:
@@ -180,6 +198,7 @@ class Checkpointer:
             return label(step, tag, metrics)
 
         future = self._session.save(self._state, self._destination, describe, result=Checkpoint)
+        self._has_begun = True
         if self._pacer:
             self._pacer.restart(None)
         return future
@@ -187,7 +206,8 @@ class Checkpointer:
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> Pending[Checkpoint] | None:
         """Save if `every` says so. After a preemption signal: save, wait, and end the run.
 
-        Call it after each optimizer step. A call that does not save costs microseconds.
+        Call it after each optimizer step. A call that does not save costs microseconds, or with `rescue` about a
+        millisecond.
 
         Args:
             step: The number of steps that are done.
@@ -204,12 +224,18 @@ class Checkpointer:
             >>> ckpt.maybe_save(step)
         """
         self._check_open()
-        if self._pacer is None:
+        if self._pacer is None or self._stuck is None:
             log.warn("maybe_save() never saves without every=. Pass that to the Checkpointer, or call save().")
             return None
         self._warm()
+        self._stuck.tick()
+        if self._rescuer:
+            if self._tenant.saving_thread is None:
+                self._tenant.take_over()
+            self._rescuer.mark(self._state, as_step(step), is_mid_step=self._steps.has_pending_gradients())
         verdict = self._pacer.poll(step if type(step) is int else as_step(step))
         if verdict.is_preempted:
+            self._stuck.close()
             # This is the last chance to save, whatever has become of the save before.
             self._session.tracker.dismiss_failures()
             self.save(step, metrics=metrics)
@@ -258,6 +284,8 @@ class Checkpointer:
             >>> step = ckpt.restore().step
         """
         self._check_open()
+        if self._rescuer:
+            self._rescuer.forget()
         self._tenant.wait_for_predecessors()
         outcome = self._session.restore(
             self._state,
@@ -270,7 +298,7 @@ class Checkpointer:
             map_location=map_location,
             resize=resize,
         )
-        restored = as_restored(outcome)
+        restored, self._has_begun = as_restored(outcome), True
         if self._pacer:
             self._pacer.restart(restored.step)
         return restored
@@ -290,7 +318,7 @@ class Checkpointer:
     def close(self) -> None:
         """Like `wait`, and wait for the mirror. Then give back the lock, the staging memory and the signal handlers.
 
-        Leaving a `with` block calls this.
+        Leaving a `with` block calls this. With `rescue`, a call while an exception is handled begins with the rescue.
 
         Raises:
             CheckpointError: The last save has failed, or the mirror could not take it.
@@ -298,21 +326,26 @@ class Checkpointer:
         Example:
             >>> ckpt.close()
         """
-        self._close(None)
+        self._close(None, sys.exception())
 
     @interrupts.held()
-    def _close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None, failure: BaseException | None) -> None:
         # An error that is on its way up may be this rank's alone, and the others may never come.
         together = sys.exception() is None
         try:
+            if self._stuck:
+                self._stuck.close()
+            if self._rescuer and not self._closed:
+                self._rescuer.after(failure)
             try:
                 self._session.wait()
-            except Exception as failure:
+            except Exception as late:
                 self._destination.flush(together=False, quietly=True)
                 # A broken collective and a failed save mostly have one cause, and the script handles the first.
-                if not (isinstance(failure, RankError) and isinstance(error, Exception)):
+                is_second = isinstance(late, RankError) and isinstance(error, Exception)
+                if failure is None or not (is_second or (self._rescuer and self._rescuer.has_begun)):
                     raise
-                error.add_note(f"The save that was in flight has failed too: {failure}")
+                failure.add_note(f"The save that was in flight has failed too: {late}")
             if not isinstance(error, Preempted):
                 self._destination.flush(together=together, quietly=error is not None)
         finally:
@@ -321,6 +354,13 @@ class Checkpointer:
                 self._release("Make a new one.")
                 if self._pacer:
                     self._pacer.signals.pass_on()
+
+    def _rescue_to(self, step: int, extra: object, lost: list[int], is_leader: bool) -> Destination:
+        if lost and self._has_replicas:
+            raise NoRescue("a root with replicas needs all ranks")
+        if is_leader and self._ranks.rank and self._has_begun:
+            self._destination.take_lead()
+        return self._destination
 
     def _hand_over(self) -> None:
         self._session.tracker.dismiss_failures()
@@ -333,6 +373,8 @@ class Checkpointer:
         self._destination.close()
         self._session.release()
         self._steps.close()
+        for part in filter(None, (self._rescuer, self._stuck)):
+            part.close()
         if self._pacer:
             self._pacer.close()
         self._ranks.close()
@@ -342,7 +384,7 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._close(error)
+        self._close(error, error)
 
     def _check_open(self) -> None:
         if self._closed:

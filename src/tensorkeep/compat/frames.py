@@ -2,8 +2,9 @@
 
 import dis
 import sys
+import threading
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 Instruction = tuple[CodeType, int]
@@ -31,3 +32,8 @@ def is_unguarded_next(code: CodeType, offset: int) -> bool:
 
 def _start(instruction: Any) -> tuple[int | None, int | None]:
     return instruction.positions.lineno, instruction.positions.col_offset
+
+
+def of_main_thread() -> FrameType | None:
+    """The innermost, as another thread sees it."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)

@@ -76,6 +76,19 @@ def has_own_loading(part: nn.Module) -> bool:
     return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in origins)
 
 
+def tables(part: nn.Module) -> list[dict[Any, Any]]:
+    """All that `state_dict()` goes by, unless the module `has_own_saving`."""
+    return [part._parameters, part._buffers, part._modules, part._state_dict_pre_hooks, part._state_dict_hooks]
+
+
+def has_own_saving(part: nn.Module) -> bool:
+    """Whether its `state_dict()` runs code that is not that of torch's modules and wrappers."""
+    hooks = [*part._state_dict_pre_hooks.values(), *part._state_dict_hooks.values()]
+    code = [*hooks, part.state_dict, part._save_to_state_dict, part.get_extra_state]
+    origins = [getattr(getattr(function, "func", function), "__module__", None) or "" for function in code]
+    return not all(origin.startswith(("torch.nn.modules.", "torch.distributed.")) for origin in origins)
+
+
 def may_migrate(part: nn.Module) -> bool:
     hooks = part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks
     return bool(hooks) or overrides(part, "_load_from_state_dict")

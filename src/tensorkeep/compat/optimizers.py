@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
@@ -61,6 +62,14 @@ def set_last_rates(scheduler: LRScheduler) -> None:
     """Have `get_last_lr()` tell the rates that its optimizer has now."""
     rates = [group["lr"] for group in scheduler.optimizer.param_groups]
     scheduler._last_lr = [rate if isinstance(rate, int | float) else rate.clone() for rate in rates]
+
+
+def saving_hooks(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    return [optimizer._optimizer_state_dict_pre_hooks, optimizer._optimizer_state_dict_post_hooks]
+
+
+def has_own_saving(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict or any(saving_hooks(optimizer))
 
 
 def has_own_loading(optimizer: Optimizer) -> bool:

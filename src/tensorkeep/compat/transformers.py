@@ -49,13 +49,16 @@ def cached_eval_loaders(trainer: Any) -> dict[str, Any]:
     return dict(getattr(trainer, "_eval_dataloaders", {}))
 
 
-def running_loss(trainer: Any) -> dict[str, Any]:
-    """The sum of the losses that have not been logged yet, and the step that was logged last."""
-    return {"sum": trainer._tr_loss.item(), "since": trainer._globalstep_last_logged}
+def running_loss(trainer: Any, *, waits: bool = True) -> dict[str, Any]:
+    """The sum of the losses that have not been logged yet, and the step that was logged last.
+
+    The sum is a number if this `waits` for the device, and else a tensor.
+    """
+    return {"sum": trainer._tr_loss.item() if waits else trainer._tr_loss, "since": trainer._globalstep_last_logged}
 
 
 def set_running_loss(trainer: Any, loss: dict[str, Any]) -> None:
-    trainer._tr_loss.fill_(loss["sum"])
+    trainer._tr_loss.fill_(float(loss["sum"]))
     trainer._globalstep_last_logged = loss["since"]
     # `train_loss` is the mean over the steps of this call alone.
     trainer._total_loss_scalar = -trainer.accelerator.gather(trainer._tr_loss).mean().item()

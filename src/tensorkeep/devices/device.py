@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 
 import torch
@@ -65,6 +65,14 @@ class Device:
     def hold_training(self) -> Marker:
         """On the training thread: order its work from now on after the copies so far. Marks where it will stand."""
         return _passed
+
+    def mark_training(self) -> Marker:
+        """On the training thread: mark the end of the work that it has queued."""
+        return _passed
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Within, the calling thread plays the training thread on a stream of its own, which is behind nothing."""
+        return nullcontext()
 
     def record(self) -> Marker:
         """Mark the end of the copies so far."""
@@ -196,6 +204,25 @@ class Accelerator(Device):
             has_arrived = self._mark(training)
             training.wait_stream(self._stream)
             return has_arrived
+
+    def mark_training(self) -> Marker:
+        with self.selected():
+            return self._mark(torch.accelerator.current_stream(self.device))
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        with self.selected():
+            current = torch.accelerator.current_stream(self.device)
+            torch.accelerator.set_stream(self._spare_stream)
+            try:
+                yield
+            finally:
+                torch.accelerator.set_stream(current)
+
+    @cached_property
+    def _spare_stream(self) -> torch.Stream:
+        # Torch hands out the streams of a pool in turn, so one of the usual priority may be a collective's.
+        return torch.Stream(self.device, priority=-1)
 
     def record(self) -> Marker:
         with self.selected():

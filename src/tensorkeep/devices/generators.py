@@ -2,7 +2,7 @@
 
 import random
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,17 +28,17 @@ def global_generators() -> dict[str, Generator]:
     return {"python": python.__self__, "numpy": numpy.__self__, "torch": torch.default_generator}
 
 
-def capture(*, accelerator: bool = False, tensors: Iterable[torch.Tensor] = ()) -> dict[str, Any]:
-    """The global generators' states. With `accelerator`, also those of the devices that are in use.
-
-    The current one goes by its type, such as `cuda`. Those that hold `tensors` go by their names, such as `cuda:1`.
-    """
+def capture(*, accelerator: bool = False, holding: Sequence[Device] = ()) -> dict[str, Any]:
+    """The global generators' states. With `accelerator`, also those `of_devices`."""
     states = {name: state_of(generator) for name, generator in global_generators().items()}
-    if accelerator and (current := devices.accelerator()):
-        for device in (current, *devices.holding(tensors)):
-            if (state := device.get_rng_state()) is not None:
-                states[str(device.device)] = state.numpy().tobytes()
-    return states
+    return states | of_devices(holding) if accelerator else states
+
+
+def of_devices(holding: Sequence[Device]) -> dict[str, bytes]:
+    """The current device goes by its type, such as `cuda`. Those `holding` tensors go by name, such as `cuda:1`."""
+    current = devices.accelerator()
+    found = ((device, device.get_rng_state()) for device in ((current, *holding) if current else ()))
+    return {str(device.device): state.numpy().tobytes() for device, state in found if state is not None}
 
 
 def indexed(states: Mapping[str, Any], kind: str) -> dict[str, torch.device]:

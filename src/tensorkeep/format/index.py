@@ -127,6 +127,8 @@ class Index(msgspec.Struct, frozen=True, omit_defaults=True):
     given: bytes | None = None
     # What `format/notes.py` encodes.
     notes: bytes | None = None
+    # Beside the catalog: the ranks of the run that were lost before a rescue. The indexes are those of the others.
+    lost: list[Count] = []
 
     def names(self, attempt: str, rank: int) -> list[str]:
         """What `files` are called."""

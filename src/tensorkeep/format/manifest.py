@@ -77,6 +77,8 @@ class Label(msgspec.Struct, frozen=True):
     step: int | None = None
     tag: str | None = None
     metrics: dict[str, int | float | str] = {}
+    # It replaces no checkpoint, and prunes none.
+    is_rescue: bool = False
 
 
 class _Preamble(msgspec.Struct):

@@ -90,6 +90,13 @@ class Encoder:
         self._check_size(len(encoded))
         return encoded
 
+    def constant(self, value: Any, keys: Keys) -> Constant:
+        """`value` as it is now, for later walks to have at the place `keys`."""
+        packed = self._pack(value, keys, len(keys), False)
+        if self._refusals:
+            raise UnsupportedError(self._refusal())
+        return Constant(None, msgspec.Raw(msgspec.msgpack.encode(packed)))
+
     def _check_size(self, size: int) -> None:
         if size > self._limit:
             raise UnsupportedError(

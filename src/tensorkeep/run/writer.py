@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from tensorkeep.errors import CheckpointError, StorageError
+from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.run import folder, history, pruning
@@ -34,6 +34,10 @@ def refuse_earlier_run(location: str, found: History) -> None:
         )
 
 
+def saved_already(location: object) -> CheckpointError:
+    return CheckpointError(f"{location} is there already")
+
+
 class RootWriter:
     """Writes a run's checkpoints into a root. It takes the lock at its first save, and keeps it.
 
@@ -58,6 +62,7 @@ class RootWriter:
         self._unsearched: list[str] = []
         self._attempt: Attempt | None = None
         self._link: Displaced | None = None
+        self._is_rescue = False
         # Once the attempt is committed: what `end` deletes.
         self._expired: list[Record] | None = None
         self._deleting = PerProcess(threading.Lock)
@@ -145,6 +150,10 @@ class RootWriter:
         step = max(cache.next_step(), lowest_step) if label.step is None else label.step
         self._check_metrics(label, cache.found)
         store, last = self._root.child(name := history.folder_name(step)), self.previous()
+        self._is_rescue = label.is_rescue
+        with suppress(NotFoundError, CorruptError):
+            if label.is_rescue and Record(name, history.read_manifest(store)).key not in self._rejected:
+                raise saved_already(store.location)
         self._link = Displaced(store)
         self._attempt = Attempt(store, sequence=self._sequence + 1, follows=last and last[1], spare=self._in_use)
         if self._root.has_lock:
@@ -184,7 +193,7 @@ class RootWriter:
             raise
         self._sequence, self._expired = ours.manifest.sequence, []
         with folder.tidying(self._root):
-            self._expired = cache.expired(ours, self._rejected)
+            self._expired = [] if self._is_rescue else cache.expired(ours, self._rejected)
         return ours.manifest
 
     def _conclude(self, finished: Manifest, name: str, attempt: Attempt, elsewhere: Manifest | None) -> Manifest:

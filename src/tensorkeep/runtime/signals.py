@@ -15,6 +15,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = False
+        # What the next signal raises. Another thread sets it, once there is nothing left to save.
+        self.ending: SystemExit | None = None
         self._owner: forks.Owner | None = forks.Owner()
         self.earlier: dict[int, Any] = {}
         # The signals that the earlier handlers have yet to hear of, and those that they have heard of.
@@ -39,6 +41,9 @@ class Signals:
             # Either of two Checkpointers may be the one whose `maybe_save` is called.
             if isinstance(earlier, Signals):
                 earlier(number, frame)
+            if ending := self.ending:
+                self.ending = None
+                raise ending
         elif signal.getsignal(number) is self:
             # Closed off the main thread, where no handler can be put back.
             signal.signal(number, earlier)

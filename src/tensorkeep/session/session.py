@@ -1,9 +1,10 @@
 """The one way into the two pipelines, for a `Checkpointer`, the functions and the frameworks alike."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tensorkeep.devices.device import Device
@@ -22,6 +23,7 @@ from tensorkeep.session.destinations import Destination
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.reading import Outcome
 from tensorkeep.session.tracker import Tracker
+from tensorkeep.state.capture import Snapshot
 
 Result = TypeVar("Result")
 
@@ -34,6 +36,7 @@ class _Resources:
     # Those that the savers' plans were made for.
     ranks: Ranks | None = None
     savers: list[Saver] = field(default_factory=list)
+    jobs: weakref.WeakSet[Job] = field(default_factory=weakref.WeakSet)
 
 
 class Session:
@@ -80,6 +83,7 @@ class Session:
             )
         with calling:
             job = Job(self._ranks(), destination.place, destination.writer)
+            self._resources.get().jobs.add(job)
             try:
                 self.tracker.wait_for_room(self._snapshots)
                 self.tracker.raise_failure()
@@ -112,6 +116,26 @@ class Session:
         reader, inexact = (outcome.reader, outcome.report.inexact) if outcome else (None, {})
         observer.current.restored(source.place.spelling, reader, inexact)
         return outcome
+
+    def clear_the_way(self) -> None:
+        """Before a rescue, on its thread: wait for the saves that write, and call off one that waits for a rank."""
+        for job in self._resources.get().jobs.copy():
+            job.call_off()
+
+    def rescue(self, snapshot: Snapshot, step: int, destination: Destination, ranks: Ranks) -> None:
+        """Save on the calling thread, which need not be the session's."""
+        # A rank shares files with the one that had its position in the save before.
+        options = replace(self._options, codecs=None, reuse=self._options.reuse and not snapshot.lost)
+        idle = [saver for saver in self._resources.get().savers if saver.options == self._options and not saver.is_busy]
+        # Pinning new memory may wait for a stream that is stuck.
+        saver = Saver(options, idle[0].arena) if idle else Saver(options.streaming())
+        job = Job(ranks, destination.place, destination.writer)
+        try:
+            finish = saver.stage(job, snapshot, Label(step, is_rescue=True))
+        except BaseException as error:
+            job.end(error)
+            raise
+        finish()
 
     def wait(self) -> None:
         """Finish what is in flight, and raise a failure that has not been raised yet."""

@@ -1,12 +1,14 @@
 """From a live state to what a save needs: its values, encoded at once, and its tensors as named leaves."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec.structs import replace
 from torch.optim import Optimizer
 
+from tensorkeep import devices
 from tensorkeep.compat import optimizers
 from tensorkeep.devices import generators
 from tensorkeep.errors import UnsupportedError
@@ -39,6 +41,14 @@ class Snapshot:
     # What the script has given its optimizers and schedulers, and the classes of what is stored as plain data.
     given: bytes | None = None
     notes: bytes | None = None
+    # For a rescue: what raises, once the leaves are read, if they have changed, and the ranks that are lost.
+    check: Callable[[], None] = lambda: None
+    lost: Sequence[int] = ()
+
+    def complete(self, leaves: list[Leaf], states: Mapping[str, Any] | None) -> "Snapshot":
+        """With the leaves and the global generators' states."""
+        encoded = None if states is None else values.encode(states, lambda value, _: value)
+        return dataclasses.replace(self, leaves=leaves, generators=encoded)
 
 
 def capture(
@@ -51,18 +61,11 @@ def capture(
     # A save from a closure or a hook has passed the fence already.
     walk = Capture(survey, "none" if optimizers.is_inside_step() else overlap, cache)
     walk.defer_moments(unnamed)
-    encoder = values.Encoder(walk.visit, _LIMIT)
-    if survey.implied or survey.substitutes:
-        # The encoder does not ask about a dict or a list.
-        state = {key: survey.substitutes.get(id(entry), entry) for key, entry in {**state, **survey.implied}.items()}
-    encoded = encoder.encode(state)
-    tensors = (tensor for leaf in walk.leaves.by_name.values() for _, tensor in leaf.shards)
-    states = values.encode(generators.capture(accelerator=True, tensors=tensors), lambda v, _: v) if rng else None
-    version = max(encoder.version, walk.version, walk.leaves.version)
-    known = walk.given | classes.notes(encoder)
-    given = values.encode(known, lambda value, _: value) if known else None
-    noted = notes.encode(walk.notes)
-    return Snapshot(encoded, list(walk.leaves.by_name.values()), states, walk.fenced, version, given, noted)
+    snapshot, leaves = walk.snapshot(state), list(walk.leaves.by_name.values())
+    tensors = (tensor for leaf in leaves for _, tensor in leaf.shards)
+    return snapshot.complete(
+        leaves, generators.capture(accelerator=True, holding=devices.holding(tensors)) if rng else None
+    )
 
 
 def warn_of_refusals(state: Mapping[Any, Any]) -> None:
@@ -94,6 +97,21 @@ class Capture:
         self.deferred: set[int] = set()
         if overlap == "all":
             self.deferred = fence.quiet_parameters([view for _, view in survey.modules()], found)
+
+    def snapshot(self, state: Mapping[Any, Any], earlier: values.Encoder | None = None) -> Snapshot:
+        """Still to be completed. `earlier` has encoded those parts of the state that come as constants."""
+        survey, encoder = self.survey, values.Encoder(self.visit, _LIMIT)
+        if earlier:
+            encoder.version, encoder.classes = earlier.version, dict(earlier.classes)
+            encoder.key_classes = dict(earlier.key_classes)
+        if survey.implied or survey.substitutes:
+            # The encoder does not ask about a dict or a list.
+            state = {key: survey.substitutes.get(id(item), item) for key, item in {**state, **survey.implied}.items()}
+        encoded = encoder.encode(state)
+        version = max(encoder.version, self.version, self.leaves.version)
+        known = self.given | classes.notes(encoder)
+        given = values.encode(known, lambda value, _: value) if known else None
+        return Snapshot(encoded, [], None, self.fenced, version, given, notes.encode(self.notes))
 
     def defer_moments(self, unnamed: Iterable[Optimizer]) -> None:
         for optimizer in filter(fence.can_defer, unnamed) if self.overlap != "none" else ():

@@ -161,6 +161,23 @@ class Leaves:
             leaf = self.by_name[name] = replace(earlier, shards=[(box, value.detach() if earlier.deferred else value)])
             self._seen[addresses[at]] = leaf, value, ref
 
+    def sources(self) -> list[tuple[Leaf, Any]]:
+        """The leaves, each with the value that it was made of."""
+        return [(leaf, value) for leaf, value, _ in self._seen.values()]
+
+    def following(self) -> "Leaves":
+        """One that goes on from these leaves. It adds to the same tables, until `cut` takes that out again."""
+        other = Leaves()
+        other.by_name, other._seen, other.version = self.by_name, self._seen, self.version
+        other.buffers = set(self.buffers)
+        return other
+
+    def cut(self, count: int) -> list[tuple[Leaf, Any]]:
+        """Remove the `sources` after the first `count`, and return them."""
+        while len(self.by_name) > count:
+            self.by_name.popitem()
+        return [self._seen.popitem()[1][:2] for _ in range(len(self._seen) - count)][::-1]
+
     def has_any(self, addresses: Iterable[int]) -> bool:
         return not self._seen.keys().isdisjoint(addresses)
 

@@ -80,8 +80,10 @@ class Match:
         strict: bool,
         resize: Patterns = None,
         sizes: dict[str, dict[int, Shape]] | None = None,
+        is_lost: bool = False,
     ) -> None:
-        resized = trees.ranks not in (1, ranks)
+        """A rank that `is_lost` has nothing of its own in the checkpoint."""
+        resized = is_lost or trees.ranks not in (1, ranks)
         self._given, state = state, megatron.as_entries(state)
         survey = Survey(state)
         stored, own, gather = trees.tree(), {}, partial(gather_model, survey)
@@ -132,6 +134,11 @@ class Match:
         for keys, leaf in tree.leaves(self._matching.stored) if lossy else ():
             for part in lossy.intersection(tree.handles(leaf)):
                 self.report.inexact[paths.join(keys)] = f"went through the lossy codec {part.codec}"
+
+    @property
+    def positions(self) -> list[str]:
+        """The paths of the loaders, and of whatever else tells for itself whether it is exact."""
+        return self._matching.self_checked
 
     @property
     def spare(self) -> dict[str, list[str]]:

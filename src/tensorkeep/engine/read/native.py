@@ -140,6 +140,14 @@ class NativeSource:
     def _tensors(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self._catalog.tensors}
 
+    @property
+    def lost(self) -> list[int]:
+        """The ranks of the run that have no index, since they were dead when it was rescued."""
+        lost = self._index(0).lost
+        if lost != sorted(set(lost)) or (lost and lost[-1] >= self.ranks + len(lost)):
+            raise CorruptError(f"{self.location} is damaged: its lost ranks are none of the run's")
+        return lost
+
     def tree(self, rank: int | None = None) -> Tree:
         found = self._index(rank or 0)
         own = {} if rank is None else {tensor.name: tensor for tensor in found.own}

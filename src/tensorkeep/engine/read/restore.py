@@ -13,6 +13,7 @@ from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.engine.read.sharing import share_indexes
 from tensorkeep.engine.read.source import Source
+from tensorkeep.engine.read.survivors import Survivors
 from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.format import paths
 from tensorkeep.format.boxes import Shape
@@ -99,6 +100,8 @@ class Restore:
             share_indexes(source := open_source(), exchange)
         with self._together():
             source = options.view(source) if options.view else source
+            if lost := source.lost if isinstance(source, NativeSource) else []:
+                source = Survivors(source, lost)
             match = Match(
                 self._state,
                 source,
@@ -110,6 +113,7 @@ class Restore:
                 strict=options.strict,
                 resize=options.resize,
                 sizes=self._sizes,
+                is_lost=exchange.rank in lost,
             )
             report = match.report
             for tie in match.ties:
@@ -119,6 +123,8 @@ class Restore:
                 why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
                 report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
+            if isinstance(source, Survivors):
+                source.tell(report, GENERATORS if states else "ranks", match.positions)
         if sizes := self._agree(match):
             self._sizes |= sizes
             del match

@@ -95,6 +95,8 @@ class Staged:
     version: int
     # Merges the ranks' values, and compares the tensors that were still on their devices when the plan was made.
     settle: Callable[[Exchange, Index, str], tuple[Index, list[str]]]
+    # Raises if what has been read is not to be committed.
+    check: Callable[[], None] = lambda: None
 
 
 class _AfterDraft:
@@ -123,7 +125,7 @@ class Job:
         self._target: Target | None = target
         # Done if the next save may begin while this one prunes.
         self.has_made_room: Pending[None] = Pending()
-        self._has_begun = self._is_bucket = False
+        self._has_begun = self._is_bucket = self._is_off = False
         self._preparing = threading.Lock()
         self._staged: Staged | None = None
         # The files to delete if the save fails.
@@ -132,8 +134,18 @@ class Job:
     def begin(self, label: Label) -> tuple[str | None, Manifest, Earlier]:
         """On the leader: the checkpoint's folder and draft, and the checkpoint before it."""
         assert self._target is not None
-        self._has_begun = True
+        with self._preparing:
+            if self._is_off:
+                raise CheckpointError("This save is called off for a rescue.")
+            self._has_begun = True
         return *self._target.begin(label), self._target.previous()
+
+    def call_off(self) -> None:
+        """On any thread: return once this save has no use for the target."""
+        with self._preparing:
+            self._is_off = True
+        if self._has_begun:
+            self.has_ended.wait()
 
     def drafted(self, store: Writable) -> Writable:
         """`store`, for the writers of data. In a bucket their first file waits for the draft, and training does not."""
@@ -156,6 +168,7 @@ class Job:
         # Background work would take cores from the ranks of this node that are still inside `save`.
         exchange.let_others_catch_up()
         files, shards = staged.transfer.finish()
+        staged.check()
         self._prepare()
         found, per_rank = staged.settle(exchange, staged.index, attempt)
         found = msgspec.structs.replace(found, files=files, shards=shards)

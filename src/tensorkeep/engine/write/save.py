@@ -21,7 +21,7 @@ from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.runtime import collector, log
 from tensorkeep.runtime.threads import cores
-from tensorkeep.state.capture import Overlap, capture
+from tensorkeep.state.capture import Overlap, Snapshot, capture
 from tensorkeep.state.leaf_cache import LeafCache
 from tensorkeep.storage.store import Readable, writable
 
@@ -67,9 +67,9 @@ class Saver:
     The training thread calls `stage`, and the save's own thread what that returns.
     """
 
-    def __init__(self, options: SaveOptions) -> None:
+    def __init__(self, options: SaveOptions, arena: Arena | None = None) -> None:
         self.options = options
-        self.arena = Arena(None if options.staging_limit is None else int(options.staging_limit))
+        self.arena = arena or Arena(None if options.staging_limit is None else int(options.staging_limit))
         # What the last save took from training, in seconds.
         self.cost: float | None = None
         self._leaves = LeafCache()
@@ -84,17 +84,22 @@ class Saver:
     def is_busy(self) -> bool:
         return not self._has_ended.is_set()
 
-    def stage(self, job: Job, state: Mapping[Any, Any], label: Label) -> Callable[[], tuple[Readable, Manifest]]:
+    def stage(
+        self, job: Job, state: Mapping[Any, Any] | Snapshot, label: Label
+    ) -> Callable[[], tuple[Readable, Manifest]]:
         """Take the snapshot. Returns the rest of the save, which ends `job` and gives the committed checkpoint."""
         self._has_ended = job.has_ended
         with collector.paused():
+            if not isinstance(state, Snapshot):
+                state = capture(state, self.options.overlap, self.options.rng, self._leaves, self.options.unnamed())
             staged = self._plan(job, state, label)
+            # It holds temporaries, which a device needs back as soon as they are copied.
+            del state
             job.take_snapshot(staged)
         return partial(self._finish, job, staged, time.perf_counter() - job.started)
 
-    def _plan(self, job: Job, state: Mapping[Any, Any], label: Label) -> Staged:
+    def _plan(self, job: Job, snapshot: Snapshot, label: Label) -> Staged:
         exchange, place, layouts = job.exchange, job.place, self._layouts
-        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves, self.options.unnamed())
 
         def begin(notes: list[Any]) -> _Opening:
             _check_same(notes, exchange)
@@ -113,10 +118,22 @@ class Saver:
         transfer = Transfer(layouts.layout, tensors, self.arena, drafted, names, layouts.reuse, layouts.frozen)
         index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given, notes=snapshot.notes)
         if exchange.rank == 0:
-            index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)
+            index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs, lost=list(snapshot.lost))
         fenced = snapshot.fenced if any(part.deferred for part in parts) else []
         shared, settle = self._shared, self._agreement.settle
-        return Staged(spelling, store, draft, index, layouts, transfer, fenced, shared, snapshot.version, settle)
+        return Staged(
+            spelling,
+            store,
+            draft,
+            index,
+            layouts,
+            transfer,
+            fenced,
+            shared,
+            snapshot.version,
+            settle,
+            check=snapshot.check,
+        )
 
     def _finish(self, job: Job, staged: Staged, blocked: float) -> tuple[Readable, Manifest]:
         location, transfer = staged.store.location, staged.transfer

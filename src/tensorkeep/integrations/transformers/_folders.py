@@ -93,6 +93,10 @@ class OutputFolder:
         found = (_FOLDER.fullmatch(name) for name in LocalStore(self.root).list().folders)
         return dict(sorted(((int(match[1]), self.root / match[0]) for match in found if match), reverse=True))
 
+    @property
+    def is_open(self) -> bool:
+        return self._lock.is_held
+
     def open(self) -> None:
         """Become the one writer, and clear away what a killed one has left."""
         with explained("write", self.drafts):
@@ -121,9 +125,9 @@ class OutputFolder:
             with suppress(OSError):
                 self.drafts.rmdir()
 
-    def publish(self, step: int, weight_files: Sequence[str]) -> None:
+    def publish(self, step: int, weight_files: Sequence[str], draft: Path | None = None) -> None:
         """Give the committed draft's first data files the names of `weight_files`, and the draft its own."""
-        draft, folder = self.drafts / folder_name(step), self.root / folder_name(step)
+        draft, folder = draft or self.drafts / folder_name(step), self.root / folder_name(step)
         attempt = history.read_manifest(LocalStore(draft)).attempt
         with explained("write", folder):
             # Its holder would look for it under the old name.

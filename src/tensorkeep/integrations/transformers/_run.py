@@ -13,14 +13,17 @@ from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.integrations.transformers import _folders
 from tensorkeep.integrations.transformers._folders import OutputFolder, folder_name
 from tensorkeep.integrations.transformers._progress import Progress
+from tensorkeep.integrations.transformers._rescuing import RescuedFolder, TrainerNotes
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.label import label
 from tensorkeep.session import observer
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.pacing import Pacer
+from tensorkeep.session.rescue import Rescuer
 from tensorkeep.session.schedule import Steps
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
+from tensorkeep.session.stuck import StuckExit
 from tensorkeep.state.kinds.exposed import Exposed
 
 # The entries that are no part of the model or the optimizer.
@@ -53,11 +56,13 @@ def describe(folder: str) -> Candidate:
 class Run:
     """Every rank has one, and makes the same calls on it from the training thread. Only `wait` is each rank's own."""
 
-    def __init__(self, timeout: float, *, handles_signals: bool = False) -> None:
+    def __init__(self, timeout: float, *, handles_signals: bool = False, rescue: bool = False) -> None:
         ranks = self.ranks = Ranks(None, timeout)
         self.session = Session(SaveOptions(rng=True, reuse=False), lambda: ranks)
         self.wait = self.session.wait
-        self.pacer = Pacer(Steps(sys.maxsize), ranks, lambda: (None, False)) if handles_signals else None
+        self.pacer = Pacer(Steps(sys.maxsize), ranks, lambda: (None, False)) if handles_signals or rescue else None
+        self.rescuer = Rescuer(self.session, ranks, self._rescue_to, rng=True) if rescue else None
+        self.stuck = StuckExit(self.pacer.signals, ranks, self.session.tracker, self.rescuer) if self.pacer else None
         self.saved_step: int | None = None
         # By name, the folders that the resume has found damaged or with NaN, each with why.
         self.passed_over: dict[str, str] = {}
@@ -94,6 +99,8 @@ class Run:
 
     def draft(self, output_dir: str, step: int) -> Path:
         """The folder for the files of `step` that Transformers writes."""
+        if self.rescuer:
+            self.rescuer.pause()
         self.session.tracker.wait()
         if self._output is None:
             output = self._output = _output_at(output_dir)
@@ -115,6 +122,20 @@ class Run:
         if self.pacer:
             self.pacer.restart(None)
 
+    def _rescue_to(self, step: int, notes: TrainerNotes, lost: list[int], is_leader: bool) -> RescuedFolder:
+        self._output = self._output or _output_at(notes.output_dir)
+        folder = RescuedFolder(self._output, step)
+        if is_leader:
+            folder.begin(notes, may_replace=folder_name(step) in self.passed_over)
+        return folder
+
+    def end(self, error: BaseException | None) -> None:
+        """Training has ended, by `error` if there is one."""
+        if self.stuck:
+            self.stuck.close()
+        if self.rescuer:
+            self.rescuer.after(error)
+
     def restore(self, state: dict[str, Any], source: Candidate, *, rng: bool) -> None:
         unwanted = [entry for entry in source.entries if entry not in state]
         try:
@@ -129,6 +150,8 @@ class Run:
             # After Ctrl-C the save may go on.
             if self._output and not self.session.tracker.is_busy:
                 self._output.close()
+            if self.rescuer:
+                self.rescuer.close()
             if self.pacer:
                 self.pacer.close()
                 self.pacer.signals.pass_on()

@@ -13,9 +13,10 @@ from tensorkeep.errors import CheckpointError, Preempted
 from tensorkeep.integrations.accelerate import _loaders
 from tensorkeep.integrations.transformers import _folders
 from tensorkeep.integrations.transformers._progress import Progress
+from tensorkeep.integrations.transformers._rescuing import TrainerNotes
 from tensorkeep.integrations.transformers._run import PROGRESS
 from tensorkeep.integrations.transformers._training import Base, Training
-from tensorkeep.integrations.transformers._weights import WeightFiles
+from tensorkeep.integrations.transformers._weights import WeightFiles, as_entry
 from tensorkeep.session import observer
 from tensorkeep.state.kinds.exposed import Exposed
 
@@ -32,7 +33,14 @@ class Saving(Base):
             training.progress.is_at_end = training.step == self.state.global_step
             training.step = self.state.global_step
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
-        if training and (pacer := training.run.pacer) and pacer.poll(training.step).is_preempted:
+        if not (training and (pacer := training.run.pacer) and (stuck := training.run.stuck)):
+            return
+        stuck.tick()
+        if rescuer := training.run.rescuer:
+            state = {"model": as_entry(self.model), **self._optimization(), **self._position(training, waits=False)}
+            rescuer.mark(state, training.step, TrainerNotes(self, self._get_output_dir(trial)))
+        if pacer.poll(training.step).is_preempted:
+            stuck.close()
             try:
                 training.run.wait()
                 is_saved = training.run.saved_step == training.step
@@ -55,6 +63,15 @@ class Saving(Base):
         progress.is_stopped = self.control.should_training_stop and progress.batches != progress.length
         return progress
 
+    def _position(self, training: Training, *, waits: bool) -> dict[str, Any]:
+        """The entries that say how far the loops have come."""
+        position = _loaders.position_of(training.loader)
+        return {
+            PROGRESS: msgspec.structs.asdict(self._progress(training)),
+            "loss": running_loss(self, waits=waits),
+            "loaders": [position and training.loader.state_dict(), training.evaluation.read(self)],
+        }
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if not (training := self._tensorkeep):
             observer.current.delegating("Transformers")
@@ -64,13 +81,10 @@ class Saving(Base):
         draft = training.run.draft(output_dir, step)
         weights = self._fill_draft(training, draft, model, trial)
         self._correct_best(draft, output_dir)
-        position = _loaders.position_of(training.loader)
         state = {
             "model": weights.model_to_store(self.model),
             **({} if self.args.save_only_model else self._optimization()),
-            PROGRESS: msgspec.structs.asdict(self._progress(training)),
-            "loss": running_loss(self),
-            "loaders": [position and training.loader.state_dict(), training.evaluation.read(self)],
+            **self._position(training, waits=True),
         }
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
         training.run.save(state, Exposed(weights.files), step, limit, best)

@@ -11,6 +11,7 @@ from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.integrations.transformers._resuming import Resuming
 from tensorkeep.integrations.transformers._run import describe
 from tensorkeep.integrations.transformers._saving import Saving
+from tensorkeep.runtime import log
 from tensorkeep.session import warming
 
 # Their models and optimizers are saved by code of their own.
@@ -20,13 +21,26 @@ _LEFT_TO_TRANSFORMERS = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM,
 class CheckpointMixin(Resuming, Saving):
     """Gives a subclass of `transformers.Trainer` the checkpoints of tensorkeep's `Trainer`. List it first.
 
-    It takes no arguments of its own. Call the trainer from one thread, and on every rank.
+    Call the trainer from one thread, and on every rank.
+
+    Args:
+        *args: As for the trainer that this is mixed into.
+        rescue: When `train` fails, or a rank dies or is stuck at SIGTERM, save the last finished step from memory.
+        **kwargs: As for that trainer.
 
     Example:
         >>> class MyTrainer(CheckpointMixin, SFTTrainer):
         ...     pass
         >>> MyTrainer(model, args=args, train_dataset=data).train(resume_from_checkpoint=True)
     """
+
+    _rescue = False
+
+    def __init__(self, *args: Any, rescue: bool = False, **kwargs: Any) -> None:
+        if rescue not in (True, False):
+            raise ValueError(f"rescue is True or False, not {rescue!r}")
+        super().__init__(*args, **kwargs)
+        self._rescue = rescue
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -56,15 +70,17 @@ class CheckpointMixin(Resuming, Saving):
             >>> trainer.train(resume_from_checkpoint=True)
         """
         if self._is_left_to_transformers():
+            if self._rescue:
+                log.warn("rescue=True has no effect, since the stock code saves under this kind of parallelism.")
             return super().train(resume_from_checkpoint, *args, **kwargs)
         saves = self.args.save_strategy != "no" or self.args.enable_jit_checkpoint
-        with self._training(handles_signals=saves) as training:
+        with self._training(handles_signals=saves, rescue=self._rescue) as training:
             if resume_from_checkpoint is True:
                 training.source, training.may_fall_back = training.run.choose(self.args.output_dir), True
             elif resume_from_checkpoint:
                 training.source = describe(os.fspath(resume_from_checkpoint))
             training.is_restoring = training.source is not None
-            if saves:
+            if saves or self._rescue:
                 warming.after_first_step(SaveOptions(), on_all_ranks=True)
             return super().train(training.source and training.source.folder, *args, **kwargs)
 
@@ -84,7 +100,8 @@ class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
 
     Args:
         *args: As for `transformers.Trainer`.
-        **kwargs: Likewise, such as `model`, `args`, `train_dataset` and `callbacks`.
+        rescue: When `train` fails, or a rank dies or is stuck at SIGTERM, save the last finished step from memory.
+        **kwargs: As for `transformers.Trainer`, such as `model`, `args`, `train_dataset` and `callbacks`.
 
     Example:
         >>> trainer = Trainer(model, TrainingArguments("run", save_steps=100), train_dataset=data)

@@ -45,12 +45,14 @@ class Base(_Trainer):  # type: ignore[misc]
     _tensorkeep: Training | None = None
 
     @contextmanager
-    def _training(self, *, handles_signals: bool = False) -> Iterator[Training]:
+    def _training(self, *, handles_signals: bool = False, rescue: bool = False) -> Iterator[Training]:
         """That of the `train` under way, or else one that ends with the block."""
         if self._tensorkeep:
             yield self._tensorkeep
             return
-        with closing(Run(self.args.ddp_timeout, handles_signals=handles_signals)) as run, ExitStack() as cleanup:
+        run = Run(self.args.ddp_timeout, handles_signals=handles_signals, rescue=rescue)
+        with closing(run), ExitStack() as cleanup:
+            cleanup.push(lambda kind, error, trace: run.end(error))
             cleanup.callback(delattr, self, "_tensorkeep")
             self._tensorkeep = Training(run, cleanup)
             yield self._tensorkeep

@@ -44,6 +44,8 @@ class MirrorRoot:
         self._known: set[Key] = set()
         # Those that were there from the start or are this writer's copies.
         self._familiar: set[Key] = set()
+        # The attempts whose arrival prunes nothing.
+        self.rescues: set[str] = set()
 
     def survey(self) -> History:
         self._surveyed = None
@@ -119,7 +121,7 @@ class MirrorRoot:
         verdict = pruning.judge(
             store,
             found.records,
-            self._rules,
+            None if record.manifest.attempt in self.rescues else self._rules,
             rejected=self._rejected,
             whole=[record.key],
             familiar=self._familiar,

@@ -10,7 +10,7 @@ from tensorkeep.run import history
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.mirror.uploader import MirrorUploader
-from tensorkeep.run.writer import RootWriter, refuse_earlier_run
+from tensorkeep.run.writer import RootWriter, refuse_earlier_run, saved_already
 from tensorkeep.storage.store import Readable
 
 
@@ -56,6 +56,10 @@ class MirroredWriter:
         name, draft = self._writer.begin(label, lowest_step=lowest_step, after=self._after)
         self._uploader.expect(name)
         self._mirrored = next((record.manifest for record in mirrored.records if record.folder == name), None)
+        if label.is_rescue:
+            if self._mirrored and (name, self._mirrored.attempt) not in mirrored.rejected:
+                raise saved_already(f"{self._mirror.location}/{name}")
+            self._mirror.rescues.add(draft.attempt)
         return name, draft
 
     def prepare(self) -> None:

@@ -21,6 +21,9 @@ class Destination:
     def resume(self, found: History, exchange: Exchange) -> None:
         """A restore has ended, in which the leader has seen `found`."""
 
+    def take_lead(self) -> None:
+        """This rank leads a rescue in the stead of one that is lost, whose run has begun."""
+
     def flush(self, *, together: bool, quietly: bool) -> None:
         """Finish what goes on after a commit. All ranks call this if `together`. If `quietly`, a failure is logged."""
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorkeep.errors import CheckpointError
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
+from tensorkeep.run import history
 from tensorkeep.run.history import History
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.mirror.root import MirrorRoot
@@ -42,6 +43,10 @@ class MirroredRoot(Destination):
 
     def resume(self, found: History, exchange: Exchange) -> None:
         self.writer.resume(found)
+
+    def take_lead(self) -> None:
+        self.uploader.root.peek()
+        self.writer.resume(history.survey(self.place.store))
 
     def flush(self, *, together: bool, quietly: bool) -> None:
         """The other ranks stay with the leader: a launcher that sees one of them end may stop the rest."""

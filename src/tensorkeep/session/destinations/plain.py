@@ -6,6 +6,7 @@ import msgspec
 
 from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.ranks.exchange import Exchange
+from tensorkeep.run import history
 from tensorkeep.run.folder_writer import FolderWriter
 from tensorkeep.run.history import History
 from tensorkeep.run.keep import Policy
@@ -28,6 +29,9 @@ class Root(Destination):
 
     def resume(self, found: History, exchange: Exchange) -> None:
         self.writer.resume(found)
+
+    def take_lead(self) -> None:
+        self.writer.resume(history.survey(self.place.store))
 
     def close(self) -> None:
         self.writer.release()
