@@ -8,18 +8,19 @@ from tensorkeep.cli.demo.launch import Report
 from tensorkeep.cli.demo.messages import Settings
 
 
-def test_demo_tears_a_save_resumes_bit_for_bit_and_leaves_nothing(tmp_path_factory, monkeypatch, capfd):
+def test_demo_tears_a_save_rescues_a_crash_resumes_bit_for_bit_and_leaves_nothing(tmp_path_factory, monkeypatch, capfd):
     # A short name: loader workers put a socket under it.
     scratch = tmp_path_factory.mktemp("d")
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.chdir(scratch)
 
-    code = run(Settings(steps=14, save_every=2, kill_at=8, batches_per_epoch=5, layers=2))
+    code = run(Settings(steps=16, save_every=2, kill_at=8, crash_before=2, batches_per_epoch=5, layers=2))
 
     out, err = capfd.readouterr()
     assert code == 0, out + err
     torn = int(re.search(r"checkpoint_(\d+)/ .* no manifest.json", out)[1])
     assert f"restored step {torn - 2}," in out
+    assert "tensorkeep: Rescued step 13." in out and "restored step 13," in out
     plain, resumed = re.findall(r"SHA-256 ([0-9a-f]{32})", out)
     assert plain == resumed
     assert not list(scratch.iterdir())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from tensorkeep.cli.demo.messages import Event, Finished, Saved, Started, Stepped, TrainerArgs
+from tensorkeep.cli.demo.messages import Crashed, Event, Finished, Saved, Started, Stepped, TrainerArgs
 
 _PATIENCE_SECONDS = 60
 
@@ -29,6 +29,7 @@ class Report:
     parameters: int = 0
     losses: dict[int, float] = field(default_factory=dict)
     saves: list[Saved] = field(default_factory=list)
+    crash: Crashed | None = None
     weights_sha256: str | None = None
 
     def add(self, event: Event) -> None:
@@ -39,6 +40,8 @@ class Report:
                 self.losses[event.step] = event.loss
             case Saved():
                 self.saves.append(event)
+            case Crashed():
+                self.crash = event
             case Finished():
                 self.weights_sha256 = event.weights_sha256
 

@@ -12,6 +12,8 @@ class Settings(Struct, frozen=True):
     save_every: int = 10
     # In the middle of the second epoch: the hard place to resume.
     kill_at: int = 40
+    # How many steps before the end the resumed run crashes: between two saves.
+    crash_before: int = 3
     batches_per_epoch: int = 24
     width: int = 256
     layers: int = 6
@@ -23,6 +25,8 @@ class TrainerArgs(Struct, frozen=True):
     settings: Settings
     folder: str
     with_tensorkeep: bool
+    # The step whose backward pass fails.
+    crash_at: int | None = None
 
 
 class Started(Struct, tag=True):
@@ -40,8 +44,14 @@ class Saved(Struct, tag=True):
     durable: float
 
 
+class Crashed(Struct, tag=True):
+    error: str
+    # What tensorkeep has logged.
+    log: list[str]
+
+
 class Finished(Struct, tag=True):
     weights_sha256: str
 
 
-Event: TypeAlias = Started | Stepped | Saved | Finished
+Event: TypeAlias = Started | Stepped | Saved | Crashed | Finished

@@ -1,10 +1,11 @@
-"""The demo's three runs, and what it says about them."""
+"""The demo's four runs, and what it says about them."""
 
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+from msgspec.structs import replace
 from rich import box, filesize
 from rich.console import Console
 from rich.padding import Padding
@@ -20,7 +21,7 @@ _DEFAULTS = Settings()
 
 
 def run(settings: Settings = _DEFAULTS) -> int:
-    """Show the demo. The exit code is 0 only if a save was cut short and the resumed run was exact."""
+    """Show the demo. The exit code is 0 only if a save was cut short, a crash was rescued, and all was exact."""
     console = Console(markup=False, highlight=False)
     if sys.platform == "win32":
         console.print("The demo needs SIGKILL, which Windows does not have. Run it under WSL.")
@@ -34,11 +35,15 @@ def run(settings: Settings = _DEFAULTS) -> int:
         try:
             reference = _uninterrupted(console, plain)
             killed = _killed(console, kept)
-            resumed = _resumed(console, kept)
+            crashed = _crashed(console, replace(kept, crash_at=settings.steps - settings.crash_before))
+            resumed = _resumed(console, kept, "4. And again")
+            if resumed.first_step != max(crashed.losses):
+                raise TrainerError("The crash has cost more than the step that it came in.")
         except TrainerError as error:
             console.print(str(error), style="bold red")
             return 1
-    _costs(console, reference, killed, resumed)
+    _costs(console, reference, killed, crashed)
+    resumed.losses |= crashed.losses
     return _verdict(console, reference, resumed)
 
 
@@ -75,8 +80,18 @@ def _leftovers(console: Console, root: Path) -> None:
     console.print(Padding.indent(table, 5))
 
 
-def _resumed(console: Console, args: TrainerArgs) -> Report:
-    console.print("\n3. The same script again, with no clean-up", style="bold")
+def _crashed(console: Console, args: TrainerArgs) -> Report:
+    report = _resumed(console, args, "3. The same script again, with no clean-up. It crashes between two saves")
+    if report.crash is None:
+        raise TrainerError("The training process did not crash.")
+    console.print(f"   {report.crash.error} in the backward pass of step {args.crash_at}", style="red")
+    for line in report.crash.log:
+        console.print(f"   tensorkeep: {line}")
+    return report
+
+
+def _resumed(console: Console, args: TrainerArgs, title: str) -> Report:
+    console.print(f"\n{title}", style="bold")
     report = _follow(console, args)
     epoch, batch = divmod(report.first_step, args.settings.batches_per_epoch)
     console.print(f"   restored step {report.first_step}, {batch} batches into epoch {epoch + 1}")
@@ -119,7 +134,7 @@ def _verdict(console: Console, reference: Report, resumed: Report) -> int:
         console.print(f"\nThe resumed run differs from the uninterrupted one {where}.", style="bold red")
         return 1
     console.print(
-        f"\nThe final weights and all {len(resumed.losses)} losses since the restore are equal, bit for bit.",
+        f"\nThe final weights and all {len(resumed.losses)} losses since the kill are equal, bit for bit.",
         style="bold green",
     )
     return 0
