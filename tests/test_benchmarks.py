@@ -40,3 +40,14 @@ def test_dcp_suite_measures_its_targets(tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"(met|MISSED) *$", done.stdout, re.MULTILINE)) == 3
+
+
+def test_rescue_suite_loses_one_step_to_each_failure_under_torchrun(tmp_path):
+    chart = tmp_path / "chart.png"
+    options = ["--tiny", "--only", "tensorkeep-rescue", "mark", "--dir", tmp_path, "--chart", chart]
+    command = [sys.executable, "-m", "benchmarks", "rescue", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"steps lost +2 *$", done.stdout, re.MULTILINE), done.stdout
+    assert list(tmp_path.iterdir()) == [chart]
