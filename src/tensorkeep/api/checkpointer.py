@@ -141,8 +141,7 @@ class Checkpointer:
             Rescuer(session, ranks, partial(Checkpointer._rescue_to, weakref.proxy(self)), rng) if rescue else None
         )
         self._stuck = StuckExit(self._pacer.signals, ranks, tracker, self._rescuer) if self._pacer else None
-        for part in filter(None, (self._rescuer, self._stuck)):
-            weakref.finalize(self, part.close)
+        self._endings = [weakref.finalize(self, part.close) for part in (self._rescuer, self._stuck) if part]
 
     def register(self, **entries: Any) -> None:
         """Add entries to the state.
@@ -373,8 +372,8 @@ class Checkpointer:
         self._destination.close()
         self._session.release()
         self._steps.close()
-        for part in filter(None, (self._rescuer, self._stuck)):
-            part.close()
+        for end in self._endings:
+            end()
         if self._pacer:
             self._pacer.close()
         self._ranks.close()

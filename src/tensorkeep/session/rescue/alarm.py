@@ -19,7 +19,8 @@ from tensorkeep.runtime import threads
 
 # For how many seconds a roll call waits for a rank that is not known to be dead.
 PATIENCE = 5.0
-_FOR_EVER = timedelta(days=365)
+# A store counts the milliseconds of a wait in 31 bits, and prints a warning when they are up.
+_LONGEST_WAIT = timedelta(days=24)
 _STOP = b"stop"
 
 # By default process group: how many alarms each set of ranks has had. All of them make theirs in the same order.
@@ -51,10 +52,8 @@ class Alarm:
                 waiting = self._keys and self._ranks.keys(self.name, self._ranks.timeout)
             finally:
                 self._is_connected.set()
-            if waiting:
-                waiting.wait([bell := f"bell/{self._me}"], _FOR_EVER)
-                if (message := waiting.get(bell)) != _STOP:
-                    on_alarm(msgspec.msgpack.decode(message))
+            if waiting and (message := _wait_for(waiting, f"bell/{self._me}")) != _STOP:
+                on_alarm(msgspec.msgpack.decode(message))
 
     @property
     def _store(self) -> Any:
@@ -113,3 +112,14 @@ class Alarm:
 
         (leaving := threads.thread("alarm-off", leave, daemon=True)).start()
         leaving.join(PATIENCE)
+
+
+def _wait_for(store: Any, key: str) -> bytes:
+    while True:
+        start = time.monotonic()
+        try:
+            store.wait([key], _LONGEST_WAIT)
+            return bytes(store.get(key))
+        except dist.DistError:
+            if time.monotonic() - start < _LONGEST_WAIT.total_seconds() / 2:
+                raise

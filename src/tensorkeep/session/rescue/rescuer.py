@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorkeep.compat import optimizers
-from tensorkeep.errors import CheckpointError, Preempted, RankError
+from tensorkeep.errors import CheckpointError, Preempted, RankError, UnsupportedError
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import collector, forks, interrupts, log, threads
 from tensorkeep.session.destinations import Destination
@@ -235,8 +235,12 @@ class Rescuer:
         if key is None:
             raise NoRescue(why)
         snapshot = replace(snapshot, check=lambda: self._check(left.mark), lost=list(map(everyone.index, lost)))
-        with _aside(left.mark):
-            self._session.rescue(snapshot, key[0], destination, ranks)
+        try:
+            with _aside(left.mark):
+                self._session.rescue(snapshot, key[0], destination, ranks)
+        except UnsupportedError as error:
+            # Its advice, to save on all ranks, cannot be followed.
+            raise NoRescue(f"without {_names(lost)}, {str(error).partition('. ')[0]}") if lost else error from None
         destination.flush(together=False, quietly=True)
         self.step = key[0]
         log.logger.warning("Rescued step %d%s.", key[0], f", without {_names(lost)}" * bool(lost))
