@@ -2,7 +2,8 @@
 
 A light client is a thread that runs the real plan, job and pacer on ten small tensors, one of which differs by rank,
 and writes no file. All clients share this machine's cores, so the wall time is mostly theirs. On a cluster they work
-side by side, and what remains in turn is the time of the store and of the leader.
+side by side, and what remains in turn is the time of the store and of the leader. For the same reason the
+pacer's clock is simulated: it moves by 0.1 s at each call of `maybe_save`.
 """
 
 import multiprocessing
@@ -23,7 +24,7 @@ from tensorkeep.engine.write.job import Job, Staged
 from tensorkeep.format import boxes, manifest, values
 from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.session.pacing import Pacer
+from tensorkeep.session import pacing
 from tensorkeep.session.schedule import cadence
 from tensorkeep.state.leaves import Leaf, Motion, Role
 
@@ -85,7 +86,7 @@ class Node:
         shared, members = ranks.client(port), tuple(range(size))
         self._stores = [ranks.Counted(shared) for _ in own]
         self._clients = [LightClient(ranks.join(*pair, members)) for pair in zip(self._stores, own, strict=True)]
-        self._pacers = []
+        self._pacers, self._step = [], 0
 
     def measure(self, name, *arguments):
         """Each rank's requests, and the processor time of them all."""
@@ -104,12 +105,15 @@ class Node:
         ranks.each(save, self._clients)
 
     def idle(self, calls):
+        pacing.time = SimpleNamespace(monotonic=lambda: self._step * _STEP)
         self._pacers = self._pacers or [
-            Pacer(cadence("1h"), client.ranks, lambda: (None, False)) for client in self._clients
+            pacing.Pacer(cadence("1h"), client.ranks, lambda: (None, False)) for client in self._clients
         ]
-        for step in range(calls):
-            time.sleep(_STEP)
-            assert not any(pacer.poll(step).is_due for pacer in self._pacers)
+        for _ in range(calls):
+            self._step += 1
+            assert not any(pacer.poll(self._step).is_due for pacer in self._pacers)
+        for pacer in self._pacers:
+            pacer._exchange.result()
 
 
 def _run_node(pipe, port, own, size):
@@ -121,7 +125,7 @@ def _run_node(pipe, port, own, size):
         pipe.send(node.measure(*pipe.recv()))
 
 
-def measure(size, rounds, delay, calls):
+def measure(size, rounds, delay):
     """This process has the store and nothing else, and the leader has one to itself."""
     context, listener = multiprocessing.get_context("fork"), ranks.listen()
     shares = [range(1), *(range(at, min(at + _PER_PROCESS, size)) for at in range(1, size, _PER_PROCESS))]
@@ -146,10 +150,14 @@ def measure(size, rounds, delay, calls):
     try:
         for pipe in pipes:
             pipe.send("the store is there")
-        first, _ = do("save", 0), do("save", 0)
+        first = do("save", 0)
         later, late = [do("save", 0) for _ in range(rounds)], do("save", delay)
-        do("idle", calls // 3)
-        return first, later, late, do("idle", calls)
+        # Two exchanges, once the stride has grown to what it will be.
+        calls = 2 * int(max(size / pacing._FULL_RATE_RANKS, 1) * pacing._PERIOD / _STEP)
+        do("idle", calls // 2 + 3)
+        idle = do("idle", calls)
+        idle.wall = calls * _STEP
+        return first, later, late, idle
     finally:
         for node in nodes:
             node.kill()
@@ -158,11 +166,11 @@ def measure(size, rounds, delay, calls):
 
 
 def main(argv):
-    parser = options.parser(__doc__, rounds=3)
+    parser = options.parser(__doc__, rounds=1)
     parser.add_argument("--ranks", type=options.positive, nargs="+", default=[100, 1_000, 10_000])
     parser.add_argument("--late", type=float, default=35, help="seconds by which one rank is late (default: 35)")
     args = parser.parse_args(argv)
-    sizes, delay, calls = ([20], 0.5, 6) if args.tiny else (args.ranks, args.late, 150)
+    sizes, delay = ([20], 0.5) if args.tiny else (args.ranks, args.late)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     report.heading(f"rendezvous: a real TCPStore and light clients, medians of {args.rounds}")
@@ -172,7 +180,7 @@ def main(argv):
         if size + 200 > most_files > 0:
             report.note(f"{size:,} ranks are left out: a process may open only {most_files:,} files.")
             continue
-        first, later, late, idle = measure(size, args.rounds, delay, calls)
+        first, later, late, idle = measure(size, args.rounds, delay)
         wall, store, leader = (
             statistics.median(getattr(s, name) for s in later) for name in ("wall", "store", "leader")
         )

@@ -51,3 +51,12 @@ def test_rescue_suite_loses_one_step_to_each_failure_under_torchrun(tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.search(r"steps lost +2 *$", done.stdout, re.MULTILINE), done.stdout
     assert list(tmp_path.iterdir()) == [chart]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the clients are forked")
+def test_rendezvous_suite_counts_the_requests_of_a_save():
+    command = [sys.executable, "-m", "benchmarks", "rendezvous", "--tiny"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"requests of a rank in a save +20 +1[78] +met", done.stdout), done.stdout
