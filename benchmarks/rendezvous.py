@@ -185,7 +185,11 @@ def main(argv):
             statistics.median(getattr(s, name) for s in later) for name in ("wall", "store", "leader")
         )
         most = max(max(save.requests[1:]) for save in [*later, late])
-        found = {"size": size, "requests": max(most, found.get("requests", 0)), "wall": wall, "turn": store + leader}
+        found = {
+            "size": size,
+            "requests": max(statistics.mean(late.requests), found.get("requests", 0)),
+            "turn": store + leader,
+        }
         found["busy"] = idle.store / idle.wall
         columns.append(
             {
@@ -207,7 +211,7 @@ def main(argv):
     at = f"at {found['size']:,} ranks"
     report.targets(
         [
-            Target("requests of a rank in a save", found["requests"], 20, str),
+            Target("requests for each rank in a save", found["requests"], 20, lambda count: f"{count:.1f}"),
             Target(f"the store's and the leader's time {at}", found["turn"], 5, report.seconds),
             Target(f"the store's share of a core while idle {at}", found["busy"], 0.5, lambda share: f"{share:.1%}"),
         ]

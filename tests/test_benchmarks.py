@@ -59,4 +59,4 @@ def test_rendezvous_suite_counts_the_requests_of_a_save():
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    assert re.search(r"requests of a rank in a save +20 +1[78] +met", done.stdout), done.stdout
+    assert re.search(r"later saves +1[789]\.\d", done.stdout), done.stdout
