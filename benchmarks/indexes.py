@@ -91,7 +91,7 @@ def main(argv):
             save(job := ranks.Job(store.port, size), copies, root := server.new_root(), server.options)
             states, _ = row(
                 f"{size} ranks restore what each has written a part of",
-                lambda: restore(job, lambda group: copies(group, 0), root, proxy.options),
+                lambda: restore(job, lambda group: copies(group, 0.0), root, proxy.options),
             )
             assert all(state[f"w{size - 1}"][0] == size - 1 for state in states)
     report.table(["", "time", "requests for indexes", "for any metadata", "in all"], table)
