@@ -42,6 +42,7 @@ def mark_cost(root, state, rounds):
         for _ in range(3 + rounds):
             next(batches)
             gpt2.step(state)
+            idle.step()
             in_call = timed(ckpt.maybe_save, next(steps))
             samples.append((in_call, timed(idle.step) - timed(idle.step)))
     return [statistics.median(column) for column in zip(*samples[3:], strict=True)]
