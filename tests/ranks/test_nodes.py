@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -48,17 +47,25 @@ _BRIDGE = (
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 
 
-def test_replicas_in_network_namespaces_outlive_a_node_that_falls_silent(tmp_path):
-    """The whole test has a network of its own, with no way out."""
+def run_in_own_network(module, argument):
+    """It has a bridge, and no way out."""
     probe = [*_OWN_NETWORK, f"{_BRIDGE} && ip link add name v0 type veth peer name v1"]
     if (
         not (shutil.which("unshare") and shutil.which("nsenter"))
         or subprocess.run(probe, capture_output=True).returncode
     ):
         pytest.skip("this machine makes no network namespaces with a bridge and veth pairs")
-    command = [*_OWN_NETWORK, f'{_BRIDGE} && exec "$@"', "-", sys.executable, "-m", __name__, tmp_path]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    command = [*_OWN_NETWORK, f'{_BRIDGE} && exec "$@"', "-", sys.executable, "-m", module, argument]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
+
+
+def test_ranks_that_could_not_be_reached_take_part_again_once_they_can(tmp_path):
+    run_in_own_network("tests.ranks.outage", tmp_path / "store")
+
+
+def test_replicas_in_network_namespaces_outlive_a_node_that_falls_silent(tmp_path):
+    run_in_own_network(__name__, tmp_path)
 
 
 def _plug_in(number):
@@ -88,11 +95,9 @@ def _lose_a_node(folder):
 
         # No reset tells of its end.
         subprocess.run(["ip", "link", "set", f"port{lost}", "nomaster"], check=True)
-        cut = time.monotonic()
         agents.kill(lost)
         shutil.rmtree(folder / lost)
         assert "rank 2 cannot be reached" in agents.hear("error-0", [1])[0]["text"]
-        print(f"The loss was known after {time.monotonic() - cut:.1f} s.")
 
         last = agents.hear("start-1", range(2))
         agents.finish()

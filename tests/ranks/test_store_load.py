@@ -27,6 +27,10 @@ from tests.training import flip
 SIZE = 20
 
 
+def rows(group):
+    return {"w": tk.Sharded(torch.full((1, 4), float(group.rank)), (group.size, 4), (group.rank, 0))}
+
+
 @pytest.fixture
 def server():
     return ranks.serve(ranks.listen())
@@ -89,7 +93,7 @@ def test_ranks_that_are_not_sent_the_seals_read_their_checkpoint(job, tmp_path, 
 
     def save(group):
         session = Session(SaveOptions(), lambda: group)
-        return session.save(indexes.rows(group), Folder(place_at(tmp_path)), Label, blocking=True).result()
+        return session.save(rows(group), Folder(place_at(tmp_path)), Label, blocking=True).result()
 
     readers = job.run(save)
     assert not readers[3].manifest.indexes
@@ -144,7 +148,7 @@ def test_each_index_is_read_once_though_every_rank_needs_them_all(job, server, t
 
 @pytest.mark.parametrize("pattern", ["*-7.index", "*-7-0.safetensors"])
 def test_damage_that_one_rank_finds_for_all_fails_only_a_restore_that_needs_the_file(server, job, tmp_path, pattern):
-    indexes.save(job, indexes.rows, tmp_path)
+    indexes.save(job, rows, tmp_path)
     file = next(tmp_path.glob(pattern))
     flip(file) if "index" in pattern else file.write_bytes(file.read_bytes().replace(b"shape", b"shapE"))
     fewer = ranks.Job(server.port, 2)
@@ -157,7 +161,7 @@ def test_damage_that_one_rank_finds_for_all_fails_only_a_restore_that_needs_the_
         indexes.restore(fewer, first(8), tmp_path)
 
 
-@pytest.mark.parametrize("state_of", [indexes.rows, indexes.copies, lambda group: {"at": {f"dp_rank_{group.rank}": 1}}])
+@pytest.mark.parametrize("state_of", [rows, indexes.copies, lambda group: {"at": {f"dp_rank_{group.rank}": 1}}])
 def test_one_process_reads_many_indexes_side_by_side(job, tmp_path, gets, state_of):
     indexes.save(job, state_of, tmp_path)
     gets.clear()
