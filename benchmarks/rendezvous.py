@@ -28,7 +28,7 @@ from tensorkeep.session import pacing
 from tensorkeep.session.schedule import cadence
 from tensorkeep.state.leaves import Leaf, Motion, Role
 
-_PER_PROCESS = 500
+_PER_PROCESS = 100
 _STEP = 0.1
 
 
