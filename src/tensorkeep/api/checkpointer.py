@@ -140,6 +140,8 @@ class Checkpointer:
         self._rescuer = (
             Rescuer(session, ranks, partial(Checkpointer._rescue_to, weakref.proxy(self)), rng) if rescue else None
         )
+        if self._rescuer:
+            self._rescuer.has_stepped = any(optimizer.state for optimizer in survey.optimizers(state))
         self._stuck = StuckExit(self._pacer.signals, ranks, tracker, self._rescuer) if self._pacer else None
         self._endings = [weakref.finalize(self, part.close) for part in (self._rescuer, self._stuck) if part]
 
@@ -231,7 +233,7 @@ class Checkpointer:
         if self._rescuer:
             if self._tenant.saving_thread is None:
                 self._tenant.take_over()
-            self._rescuer.mark(self._state, as_step(step), is_mid_step=self._steps.has_pending_gradients())
+            self._rescuer.mark(self._state, as_step(step), steps=self._steps)
         verdict = self._pacer.poll(step if type(step) is int else as_step(step))
         if verdict.is_preempted:
             self._stuck.close()
@@ -298,6 +300,8 @@ class Checkpointer:
             resize=resize,
         )
         restored, self._has_begun = as_restored(outcome), True
+        if self._rescuer:
+            self._rescuer.forget(restored.step)
         if self._pacer:
             self._pacer.restart(restored.step)
         return restored

@@ -37,3 +37,9 @@ def _start(instruction: Any) -> tuple[int | None, int | None]:
 def of_main_thread() -> FrameType | None:
     """The innermost, as another thread sees it."""
     return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def main_thread_handles_exception() -> bool:
+    # Until Python 3.12 this is a tuple, as from `sys.exc_info`.
+    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return (found[1] if isinstance(found, tuple) else found) is not None

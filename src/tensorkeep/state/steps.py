@@ -74,6 +74,10 @@ class StepWatcher:
                 hook = optimizer.register_step_post_hook(_hook(weakref.ref(self)))
                 self._watched[key] = _Watched(weakref.ref(optimizer), hook, _marks(optimizer) if stepped else {})
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._watched)
+
     def after_step(self, optimizer: Optimizer) -> None:
         # A backward pass also leaves gradients that no step is meant for, as a GAN's generator does in its critic.
         for key in {id(optimizer), *itertools.islice(self._watched, _MOST_OPTIMIZERS)}:

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 import sys
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 import tensorkeep as tk
 from tensorkeep.engine.write.transfer import Transfer
 from tensorkeep.session import stuck
-from tests.children import PATIENCE, child, receive
+from tests.children import PATIENCE, child, in_child, receive
 from tests.roots import contents, steps
 from tests.session.rescue.parts import Boom, failing, logged
 from tests.training import assert_same, flip, frozen, make_state, train
@@ -147,6 +148,7 @@ def test_a_root_of_an_earlier_run_is_left_alone(root):
     with tk.Checkpointer(root, state := make_state()) as ckpt:
         ckpt.save(100)
     with failing(root, state) as ckpt:
+        train(state)
         ckpt.maybe_save(1)
     assert "has checkpoints of an earlier run" in ckpt.lines[0] and steps(root) == [100]
 
@@ -168,6 +170,40 @@ def test_calls_with_pending_gradients_leave_no_mark(root):
             state["model"](torch.randn(6, 8)).sum().backward()
             ckpt.maybe_save(step)
     assert ckpt.lines == ["No rescue: maybe_save() was called between backward() and the end of step()."]
+
+
+@pytest.mark.parametrize("counts_batches", [False, True])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_calls_between_two_steps_leave_the_mark_in_place_though_no_gradient_shows(root, counts_batches, is_hidden):
+    """As under FSDP2 without a sync, the gradients are kept where nothing looks."""
+    inner = make_state()
+    holder = mock.Mock(spec=["state_dict", "load_state_dict"], state_dict=inner["optim"].state_dict)
+    state = {"model": inner["model"], "optim": holder if is_hidden else inner["optim"], "batches": 0}
+    with failing(root, state) as ckpt:
+        for state["batches"] in range(1, 11):
+            train(inner, state["batches"] % 4 == 0)
+            ckpt.maybe_save(state["batches"] if counts_batches else state["batches"] // 4)
+    assert tk.load(root)["batches"] == 8
+
+
+def test_a_call_before_the_first_step_leaves_no_mark(root):
+    with failing(root, make_state()) as ckpt:
+        ckpt.restore()
+        ckpt.maybe_save(1)
+    assert ckpt.lines == ["No rescue: no step has been finished in this run."]
+
+
+def test_a_signal_during_a_fork_does_not_hang_the_rescue(root):
+    """An exception in the hook that ends a fork leaves the lock of `logging` with the main thread."""
+
+    def work():
+        logging.getLogger("other").setLevel(logging.INFO)
+        with failing(root, state := make_state(), timeout=PATIENCE * 2) as ckpt:
+            advance(ckpt, state, 2)
+            logging._lock.acquire()
+        return ckpt.lines
+
+    assert in_child(work) == ["Rescued step 2."]
 
 
 def test_a_full_disk_does_not_hide_the_first_error(root):
@@ -254,6 +290,22 @@ def test_a_run_that_is_stuck_at_sigterm_is_rescued_or_ends(root, hang, in_step, 
         assert process.exitcode == 143
         assert leaves_by is None or receive(pipe) == leaves_by
     assert (steps(root) if root.exists() else []) == ([] if in_step else [3])
+
+
+def test_a_slow_run_whose_rescue_is_refused_reaches_its_last_save(root, monkeypatch):
+    monkeypatch.setattr(stuck, "PATIENCE", 0.3)
+    state = make_state(width=128)
+    with logged() as lines, pytest.raises(tk.Preempted), tk.Checkpointer(root, state, rescue=True) as ckpt:
+        advance(ckpt, state, 2)
+        state["model"][3].weight.detach().clamp_(-0.01, 0.01)
+        signal.raise_signal(signal.SIGTERM)
+        while not lines:
+            time.sleep(0.01)
+        for _ in range(100):
+            time.sleep(0.01)
+        train(state)
+        ckpt.maybe_save(3)
+    assert lines == ["No rescue: model/3.weight changed after maybe_save()."] and steps(root) == [3]
 
 
 def test_sigterm_to_a_run_that_moves_leads_to_the_usual_last_save(root):

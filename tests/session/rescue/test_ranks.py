@@ -129,7 +129,16 @@ def without_the_option_sigterm_ends_a_rank_that_waits_for_a_dead_one(folder):
         if dist.get_rank() == 2:
             os._exit(0)
         signal.raise_signal(signal.SIGTERM)
-        time.sleep(PATIENCE)
+        (weight := torch.ones((), requires_grad=True)).register_hook(lambda _: time.sleep(seconds))
+        # Neither work of the script's own nor its handling of an error is cut short.
+        time.sleep(seconds := 2)
+        try:
+            raise Boom
+        except Boom:
+            weight.backward()
+        seconds = PATIENCE
+        weight.backward()
+    assert seconds == PATIENCE
 
 
 CASES = [

@@ -1,5 +1,6 @@
 """The marks of a run, the fence that keeps them true, and the one rescue that a failure leads to."""
 
+import logging
 import threading
 import time
 import weakref
@@ -17,6 +18,7 @@ from tensorkeep.session.rescue.alarm import Alarm
 from tensorkeep.session.session import Session
 from tensorkeep.state.marks import Mark, Marking
 from tensorkeep.state.marks.mark import STEPPED
+from tensorkeep.state.steps import StepWatcher
 
 # A step, and how many calls before this one have passed it too.
 Key = tuple[int, int]
@@ -54,7 +56,9 @@ class Rescuer:
         self._marking, self._owner = Marking(rng), forks.Owner()
         # Oldest first. The list is replaced and never changed, so any thread may read it.
         self._marks: list[_Left] = []
-        self._key: Key = (-1, 0)
+        self._key: Key = (0, 0)
+        # Whether an optimizer has stepped since the latest call, and ever.
+        self.has_stepped = self._sees_steps = False
         # Why the latest call has left no mark.
         self._unmarked = _NO_MARK
         self._has_warned = self._has_left = False
@@ -65,19 +69,26 @@ class Rescuer:
         self._is_fenced, self._has_ended = False, threading.Event()
         # The step that has been rescued.
         self.step: int | None = None
+        _prepare_logger()
         _rescuers.add(self)
         optimizers.run_before_every_step(_before_step)
         self._connect()
 
-    def mark(self, state: Mapping[Any, Any], step: int, extra: Any = None, *, is_mid_step: bool = False) -> None:
-        """Leave a mark of `step`. In the middle of a step, the one before stays. No failure of this stops training."""
+    def mark(self, state: Mapping[Any, Any], step: int, extra: Any = None, *, steps: StepWatcher | None = None) -> None:
+        """Leave a mark of `step`. No failure of this stops training.
+
+        With `steps`, the call may come in the middle of a step, and the mark before then stays.
+        """
         self.pause()
         key = step, self._key[1] + 1 if step == self._key[0] else 0
-        if is_mid_step or optimizers.is_inside_step():
-            self._unmarked = "maybe_save() was called between backward() and the end of step()"
-        elif not self._has_ended.is_set():
-            self._mark(state, key, extra)
-        self._key = key
+        # Gradients may be accumulated where nothing shows them, as FSDP does between syncs.
+        is_early = steps and not self.has_stepped and (key[1] or self._sees_steps or steps.is_watching)
+        if not is_early and not self._has_ended.is_set():
+            if optimizers.is_inside_step() or (steps and steps.has_pending_gradients()):
+                self._unmarked = "maybe_save() was called between backward() and the end of step()"
+            else:
+                self._mark(state, key, extra)
+        self._key, self.has_stepped = key, False
 
     def _mark(self, state: Mapping[Any, Any], key: Key, extra: Any) -> None:
         alarm = self._connect()
@@ -97,10 +108,10 @@ class Rescuer:
             with interrupts.held():
                 threads.thread("holds", lambda: _announce(alarm, mark), daemon=True).start()
 
-    def forget(self) -> None:
-        """Before a restore."""
+    def forget(self, step: int = 0) -> None:
+        """Before a restore, and after it with its step."""
         self.pause()
-        self._marks, self._key, self._unmarked = [], (-1, 0), _NO_MARK
+        self._marks, self._key, self._unmarked, self.has_stepped = [], (step, 0), _NO_MARK, False
 
     def pause(self) -> None:
         """Before anything that changes the state or uses the root."""
@@ -112,6 +123,7 @@ class Rescuer:
         if self._has_left or not self._owner.is_here:
             return
         self._has_left = True
+        _prepare_logger()
         is_clean = isinstance(error, SystemExit) and error.code in (0, None)
         if error is not None and not is_clean and not isinstance(error, Preempted | GeneratorExit):
             self.begin()
@@ -155,6 +167,7 @@ class Rescuer:
         while self._owner.is_here:
             with self._fence:
                 if not self._is_fenced:
+                    self.has_stepped = self._sees_steps = True
                     if self._marks and (mark := self._marks[-1].mark).is_before_step:
                         self._marking.note_step(mark)
                     return
@@ -303,6 +316,12 @@ def _announce(alarm: Alarm, mark: Mark) -> None:
 def _holds(mark: Mark) -> bytes:
     with _aside(mark):
         return mark.holds.digest() if mark.holds else b""
+
+
+def _prepare_logger() -> None:
+    """A signal during a fork can leave the main thread with the lock that a logger takes for each level's first use."""
+    for level in (logging.INFO, logging.WARNING, logging.ERROR):
+        log.logger.isEnabledFor(level)
 
 
 def _names(members: list[int]) -> str:
