@@ -13,6 +13,8 @@ import statistics
 import sys
 import threading
 import time
+import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -24,6 +26,7 @@ from tensorkeep.engine.write.job import Job, Staged
 from tensorkeep.format import boxes, manifest, values
 from tensorkeep.format.index import Index
 from tensorkeep.format.manifest import Manifest
+from tensorkeep.ranks.liveness import Watch
 from tensorkeep.session import pacing
 from tensorkeep.session.schedule import cadence
 from tensorkeep.state.leaves import Leaf, Motion, Role
@@ -119,6 +122,9 @@ class Node:
 def _run_node(pipe, port, own, size):
     torch.set_num_threads(1)
     threading.stack_size(1 << 19)
+    # The watch over the next rank would take a thread, and makes no request.
+    Watch._start = lambda *_, **__: None
+    warnings.filterwarnings("ignore", "Still waiting")
     pipe.recv()
     node = Node(port, own, size)
     while True:
@@ -177,8 +183,9 @@ def main(argv):
     report.note(f"load before the run: {os.getloadavg()[0]:.1f}")
     columns, found = [], {}
     for size in sizes:
-        if size + 200 > most_files > 0:
-            report.note(f"{size:,} ranks are left out: a process may open only {most_files:,} files.")
+        # A client has up to three threads.
+        if size + 200 > most_files or 3 * size + 2_000 > int(Path("/proc/sys/kernel/pid_max").read_text()):
+            report.note(f"{size:,} ranks are left out: this machine allows too few open files or threads.")
             continue
         first, later, late, idle = measure(size, args.rounds, delay)
         wall, store, leader = (

@@ -28,6 +28,7 @@ REST = [
     "peers/test_replicas.py",
     "ranks/test_against_dcp.py",
     "ranks/test_nodes.py",
+    "ranks/test_store_load.py",
     "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
     "session/rescue/test_crashes.py",

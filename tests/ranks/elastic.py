@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tensorkeep as tk
 from examples import restarts
-from tensorkeep.ranks import liveness
+from tensorkeep.ranks import exchange, liveness
 
 
 def build():
@@ -36,6 +36,7 @@ def tell(folder, name, **news):
 
 def main(folder, root, replicas, *starts):
     """Each of `starts` is a number of ranks. With a `+` behind it, all but the last rank go on into a third save."""
+    exchange.UNREACHABLE_AFTER = 2
     liveness.KEEPALIVE, liveness.CONNECT_TIMEOUT = dict.fromkeys(liveness.KEEPALIVE, 1), 2
     restarts.init_process_group("gloo")
     folder, rank, size, state = Path(folder), dist.get_rank(), dist.get_world_size(), build()

@@ -3,15 +3,18 @@
 import ctypes
 import os
 import signal
+import socket
+import threading
 import time
 
+import msgspec
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import tensorkeep as tk
-from tensorkeep.ranks import liveness
+from tensorkeep.ranks import hosts, liveness
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.storage.files import LocalWriter
 from tests.launch import launch, outcome
@@ -91,3 +94,20 @@ def test_survivors_leave_with_their_own_error_and_know_all_the_dead(results):
     first, *killed, last = results["a_survivor_leaves_with_its_own_error"]
     assert not any(passed for passed, _ in killed)
     outcome([first, last])
+
+
+@pytest.mark.parametrize(("host", "dead"), [("127.0.0.1", {1, 2}), ("127.0.0.2", {1})])
+def test_a_refusal_by_another_host_that_was_never_reached_is_no_death(monkeypatch, host, dead):
+    """A firewall refuses as a closed port does."""
+    monkeypatch.setattr(hosts, "is_loopback", lambda _: False)
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as first:
+        closed.bind(("127.0.0.1", 0))
+        watch = liveness.Watch(0, 3, "127.0.0.1", lambda _: None)
+        ports = [("127.0.0.1", first.getsockname()[1]), (host, closed.getsockname()[1])]
+        before = set(threading.enumerate())
+        watch.begin([msgspec.msgpack.encode([*port, "another machine"]) for port in ports])
+        with first.accept()[0]:
+            first.close()
+        while running := [t for t in set(threading.enumerate()) - before if t.name == "tensorkeep-watch"]:
+            running[0].join()
+    assert watch.dead.keys() == dead

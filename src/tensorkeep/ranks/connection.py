@@ -13,7 +13,7 @@ import xxhash
 from tensorkeep.ranks.broadcast import Broadcast
 from tensorkeep.ranks.client import Client, in_background
 from tensorkeep.ranks.generation import Generation
-from tensorkeep.ranks.liveness import Watch
+from tensorkeep.ranks.liveness import ENDED, Watch
 from tensorkeep.runtime import threads
 
 Result = TypeVar("Result")
@@ -23,6 +23,8 @@ SILENT = "it does not answer"
 _PATIENCE_AFTER_DEATH = 5.0
 # A death is not posted sooner than this. At the end of a job, this process has mostly ended too by then.
 _DELAY = 0.5
+# By all ranks together.
+_LOOKS_A_SECOND = 5_000
 
 
 class Connection:
@@ -50,7 +52,7 @@ class Connection:
         root = f"tensorkeep/{xxhash.xxh3_64_hexdigest(repr((members, name)).encode())}"
         self.generation = Generation(client, root, rank, len(members), introduce, is_current, store)
         self.broadcast = Broadcast(client, self.generation)
-        self.is_watching = False
+        self.is_watching, self._next_look = False, 0.0
         # Those that are open. Without any, no rank waits for this one's news.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         # All members make their calls in the same order, so counts tell which belong together:
@@ -72,10 +74,13 @@ class Connection:
         prefix = self.wait_for_generation(patience)
         return prefix and dist.distributed_c10d.PrefixStore(f"{prefix}/{name}", self.client.store.clone())
 
-    def call(self, work: Callable[[], Result], seconds: float) -> Result:
+    def call(self, work: Callable[[], Result], seconds: float, unreachable_after: float = 0) -> Result:
         """Do `work` on another thread, and give the store up if that takes too long."""
         future, deadline = self.client.start(work), time.monotonic() + seconds
-        self.client.wait(lambda: future.done() or self._watch.dead, seconds)
+        if not self.client.wait(
+            lambda: future.done() or ENDED in self._watch.dead.values(), min(unreachable_after, seconds)
+        ):
+            self.client.wait(lambda: future.done() or self._watch.dead, max(deadline - time.monotonic(), 0))
         if not self.client.wait(future.done, min(deadline - time.monotonic(), _PATIENCE_AFTER_DEATH)):
             raise dist.DistNetworkError(SILENT)
         return future.result()
@@ -90,6 +95,12 @@ class Connection:
     def dead(self) -> dict[int, str]:
         """By rank, as far as this one has seen or read."""
         return self.broadcast.dead | self._watch.dead
+
+    def look_for_deaths(self, seconds: float) -> None:
+        """However often all ranks call it, the store gets few requests."""
+        if self.generation.prefix and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + len(self.members) / _LOOKS_A_SECOND
+            self.call(self.broadcast.catch_up, seconds)
 
     def tell_of(self, rank: int) -> None:
         """For the ranks that wait while this one does not. A rank that waits tells the others by failing."""

@@ -1,6 +1,7 @@
 """How ranks agree: through the rendezvous store, never the training process group, and never for ever."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,12 +15,15 @@ from tensorkeep import errors
 from tensorkeep.errors import RankError
 from tensorkeep.ranks.client import rest_keys
 from tensorkeep.ranks.connection import SILENT, Connection
+from tensorkeep.ranks.liveness import ENDED
 from tensorkeep.runtime import interrupts, log
 
 Message = TypeVar("Message")
 Reply = TypeVar("Reply")
 
 WARN_AFTER = 30.0
+# A rank that cannot be reached fails only a round that has waited this long. It may be back before that is known.
+UNREACHABLE_AFTER = 10.0
 # How long the leader stays for the others to hear the outcome: its process may host the store.
 _LINGER = 5.0
 # How long ranks wait for each other to leave `save`, if they are few enough to share a node.
@@ -86,6 +90,7 @@ class Exchange:
     reply is a broadcast. So is a failure: what any rank raises inside an exchange, every rank raises.
 
     `renumber` gives the next exchange's name, for a rank that comes to one which the others have given up.
+    One that `is_patient` waits for its whole timeout for a rank that cannot be reached.
     """
 
     def __init__(
@@ -97,10 +102,12 @@ class Exchange:
         name: str,
         timeout: float,
         renumber: Callable[[], str] | None = None,
+        is_patient: bool = False,
     ) -> None:
         self.rank, self.size, self.members = rank, len(members), members
         self._purpose, self._timeout = purpose, timeout
         self._way, self._name, self._renumber = connection, name, renumber
+        self._unreachable_after = math.inf if is_patient else UNREACHABLE_AFTER
         self._round = 0
         self._is_cut_off = False
         self._failure: _Failure | None = None
@@ -135,7 +142,7 @@ class Exchange:
         if self._is_cut_off:
             raise dist.DistNetworkError(SILENT)
         try:
-            return self._connection.call(work, patience(self._timeout))
+            return self._connection.call(work, patience(self._timeout), self._unreachable_after)
         except dist.DistError:
             self._is_cut_off = True
             raise
@@ -258,22 +265,27 @@ class Exchange:
         start, has_warned = time.monotonic(), not is_witness
         deadline = start + self._timeout + (0 if is_witness else min(self._timeout, _GRACE))
 
+        def dead() -> dict[int, str]:
+            is_patient = time.monotonic() < start + self._unreachable_after
+            return {rank: fate for rank, fate in connection.dead.items() if fate == ENDED or not is_patient}
+
         def has_news() -> object:
-            return is_ready() or failed in broadcast.heard or connection.dead
+            return is_ready() or failed in broadcast.heard or dead()
 
         while True:
-            until = deadline if has_warned else min(deadline, start + WARN_AFTER)
+            now, alarms = time.monotonic(), [start + self._unreachable_after, *[start + WARN_AFTER] * (not has_warned)]
+            until = min([deadline, *(alarm for alarm in alarms if alarm > now)])
             with broadcast.listening(has_news):
-                connection.client.wait(lambda: has_news() or broadcast.error, max(until - time.monotonic(), 0))
-            if connection.dead and not is_ready():
+                connection.client.wait(lambda: has_news() or broadcast.error, max(until - now, 0))
+            if dead() and not is_ready():
                 # A rank may have ended after it had the reply, and one that could not be reached may be back.
                 self._in_time(broadcast.catch_up)
             if is_ready():
                 return
             if failed in broadcast.heard:
                 self._fail(None)
-            if dead := connection.dead:
-                self._fail(self._died(dead))
+            if fates := dead():
+                self._fail(self._died(fates))
             if broadcast.error:
                 raise broadcast.error
             if time.monotonic() >= deadline:

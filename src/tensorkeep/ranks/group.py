@@ -82,9 +82,8 @@ class Ranks:
         """The members that are known to have ended or lost their machine."""
         if not (connection := self._connection):
             return frozenset()
-        if connection.generation.prefix:
-            with suppress(dist.DistError):
-                connection.call(connection.broadcast.catch_up, patience(self.timeout))
+        with suppress(dist.DistError):
+            connection.look_for_deaths(patience(self.timeout))
         return frozenset(connection.members[rank] for rank in connection.dead)
 
     def among(self, members: tuple[int, ...], name: str = "", timeout: float | None = None) -> "Ranks":
@@ -133,7 +132,9 @@ class Ranks:
             name = f"{self._connection.exchanges}.{self._connection.series}"
             self._series = (f"{name}.{position}" for position in itertools.count())
         self._purpose = purpose
-        return Exchange(purpose, self.rank, self.members, self._connection, next(self._series), self.timeout)
+        # Training outlasts a gap in the network, and so must the exchanges that run beside it.
+        name = next(self._series)
+        return Exchange(purpose, self.rank, self.members, self._connection, name, self.timeout, is_patient=True)
 
     def end_series(self) -> None:
         """Release any rank that has gone further in the series, or will."""

@@ -129,7 +129,9 @@ class Watch:
         self.dead = {other: text for other, text in (self.dead | {rank: fate}).items() if text}
         self._on_change(rank)
         if fate and rank in self._successors[:-1]:
-            self._start((rank + 1) % self._size, is_reachable=True)
+            # A firewall may stand before another host.
+            after = self._addresses.get(successor := (rank + 1) % self._size)
+            self._start(successor, is_reachable=after is not None and after.host == self._addresses[rank].host)
 
     def _keep(self, kept: socket.socket) -> None:
         with self._lock:
