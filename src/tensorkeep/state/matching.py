@@ -99,7 +99,7 @@ class Matching:
     # All ranks' values with the keys of all ranks' plain dicts. It may have to read every index.
     union: Callable[[], Tree] = dict
     # The places that are marked with `PerRank`.
-    per_rank: list[Keys] = field(default_factory=list)
+    per_rank: set[Keys] = field(default_factory=set)
     # By the path of an object's dict: the stored keys that it lacks, and what takes those that all ranks lack.
     spare: dict[str, tuple[list[str], Callable[[list[str]], None]]] = field(default_factory=dict)
     # The models' tensors that objects have shown, by place.
@@ -139,7 +139,7 @@ class Matching:
         return stored if own is HOLE else own
 
     def is_per_rank(self, keys: Keys) -> bool:
-        return any(keys[: len(mark)] == mark for mark in self.per_rank)
+        return bool(self.per_rank) and any(keys[:depth] in self.per_rank for depth in range(len(keys) + 1))
 
     def by_rank(self, live: Tree, own: Tree, keys: Keys) -> Tree:
         """`own`, with the values under keys such as `dp_rank_1` that `live` has, whichever rank stored them."""

@@ -123,6 +123,10 @@ class Survey:
                 if found := self._placed.get(_memory(value)):
                     self.substitutes[id(value)] = found[1]
 
+    def within(self, value: Any) -> list[Any]:
+        """The entries that a value of the state is or holds."""
+        return [entry for _, entry in entries({"": value})]
+
     def place(self, value: Any, keys: Keys) -> None:
         """Note a `Sharded`, or a global tensor that has one local one."""
         if isinstance(value, Sharded | GlobalTensor) and (whole := sharded.of(value)).local is not None:

@@ -30,8 +30,8 @@ class PerRankKind(Kind):
 
     def survey(self, entry: Any, keys: Keys, survey: Survey) -> None:
         # Megatron's modules would say what their tensors are parts of.
-        for place, module in survey.entries:
-            if place[: len(keys)] == keys and MegatronModuleKind().matches(module):
+        for module in survey.within(entry.obj):
+            if MegatronModuleKind().matches(module):
                 survey.views[id(module)] = ModuleView(module)
 
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
@@ -42,7 +42,7 @@ class PerRankKind(Kind):
         return value.obj
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        matching.per_rank.append(keys)
+        matching.per_rank.add(keys)
         inner = matching.restore(live.obj, stored, keys)
         return lambda: live if (value := inner()) is live.obj else PerRank(value)
 
