@@ -1,5 +1,6 @@
 """The two suites. `core` needs only the `test` extra. `rest` has frameworks, servers and what takes long."""
 
+import gc
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -27,6 +28,7 @@ REST = [
     "foreign/test_tools.py",
     "peers/test_replicas.py",
     "ranks/test_against_dcp.py",
+    "ranks/test_layouts.py",
     "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
     "*/test_*gpt2.py",
@@ -57,6 +59,11 @@ def pytest_collection_modifyitems(config, items):
     wanted = {"all": ("core", "rest")}.get(config.getoption("suite"), (config.getoption("suite"),))
     config.hook.pytest_deselected(items=[item for item in items if suite(item) not in wanted])
     items[:] = [item for item in items if suite(item) in wanted]
+
+
+def pytest_collection_finish():
+    # Spares every later walk of the heap the objects that the imports have made.
+    gc.freeze()
 
 
 @pytest.fixture
