@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign import locate
+from tensorkeep.format.manifest import NAME as MANIFEST
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Record
 from tensorkeep.session.reader import nothing_at
@@ -22,7 +23,9 @@ def survey(place: Place, *, may_be_empty: bool = False) -> History:
             return found
         if may_be_empty and (os.path.isdir(store.location) or any(store.list())):
             return found
-    if locate.find(place, None):
+    if other := locate.find(place, None):
+        if other.file == MANIFEST:
+            raise NotFoundError(f"{store.location} is a Trainer's folder, not a root. Name one of its checkpoints.")
         raise NotFoundError(
             f"{store.location} is not tensorkeep's. If it is another tool's checkpoint, `tensorkeep show` reads it "
             "and `tensorkeep import` converts it."

@@ -99,14 +99,20 @@ def _excuse(model: Any, missing: set[str], unexpected: set[str]) -> Any:
     return found
 
 
-def initial_buffers(model: Any, part: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
-    """Those of a part's buffers that the model's initialisation fills. It works on a copy without other data."""
+def optional(model: Any, names: set[str]) -> set[str]:
+    """Those of `names` that the model's files may lack."""
+    return names - needed(model, names - set(model._keys_to_ignore_on_save or ()))
+
+
+def initial_values(model: Any, part: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
+    """Those of a part's own tensors that the model's initialisation fills. It works on a copy without other data."""
     hollow = _hollow(part)
-    blank = {name: torch.empty_like(hollow._buffers[name], device="cpu") for name in names}
-    hollow._buffers.update(blank)
+    blank = {name: torch.empty_like(getattr(hollow, name), device="cpu") for name in names}
+    for name, tensor in blank.items():
+        (hollow._buffers if name in hollow._buffers else hollow._parameters)[name] = tensor
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
         model._init_weights(hollow)
-    filled = {name: hollow._buffers[name] for name in names}
+    filled = {name: getattr(hollow, name) for name in names}
     return {name: tensor for name, tensor in filled.items() if tensor is not blank[name] or tensor._version}
 
 

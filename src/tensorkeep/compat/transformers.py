@@ -27,9 +27,12 @@ def intercepting(write: Callable[..., None], convert: Callable[..., Any]) -> Ite
         yield
 
 
-def has_adapters(model: Any) -> bool:
-    """Whether PEFT has added to the model, or to a part of it."""
-    return any("peft_config" in vars(part) or "_peft_config" in vars(part) for part in model.modules())
+def saves_only_adapters(model: Any) -> bool:
+    """Whether the stock `Trainer` leaves a base out. It saves all of a model that merely has a PEFT model within."""
+    if isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        return bool(getattr(model, "_hf_peft_config_loaded", False))
+    has_adapters = any("peft_config" in vars(part) or "_peft_config" in vars(part) for part in model.modules())
+    return has_adapters and hasattr(model, "save_pretrained")
 
 
 def uploads_nothing(callback: Any) -> bool:

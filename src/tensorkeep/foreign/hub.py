@@ -8,12 +8,15 @@ from tensorkeep.foreign import locate, regions
 from tensorkeep.foreign.folder import ForeignFolder
 from tensorkeep.format.notes import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Adapter, Note
 from tensorkeep.format.tree import Tree
+from tensorkeep.storage.store import Readable
 
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|(video_)?(pre)?processor_config|chat_template)\.json"
-    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
+    r"(.*(tokenizer|vocab|processor_config).*|special_tokens_map|added_tokens|chat_template|tekken|normalizer)\.json"
+    r"|(byte_maps|emoji|word_shape|word_pronunciation)\.json|(vocab|merges|dict)\.txt|bpe\.codes|chat_template\.jinja"
+    r"|(tokenizer|tiktoken|spiece|spm|sentencepiece).*\.model|.*\.(spm|tiktoken|tokenizer)"
 )
+_TEMPLATES = "additional_chat_templates"
 
 
 def describe(folder: ForeignFolder, entries: Tree) -> Note | None:
@@ -47,7 +50,19 @@ def _adapter(folder: ForeignFolder, weights: Tree, prefix: str) -> Adapter:
 
 
 def tokenizer(folder: ForeignFolder) -> dict[str, bytes]:
-    return _read(folder, filter(_TOKENIZER.fullmatch, folder.listing.files))
+    found = _read(folder, filter(_TOKENIZER.fullmatch, folder.listing.files))
+    if _TEMPLATES in folder.listing.folders:
+        inner = folder.child(_TEMPLATES)
+        found |= {f"{_TEMPLATES}/{name}": data for name, data in _read(inner, inner.listing.files).items()}
+    return found
+
+
+def trainers_files(store: Readable, *, configs: bool) -> dict[str, bytes]:
+    """What a `Trainer` has written beside the values of one of our checkpoints."""
+    with regions.Cursor() as cursor:
+        if locate.TRAINER_STATE not in (folder := ForeignFolder(store, cursor)).listing.files:
+            return {}
+        return tokenizer(folder) | _read(folder, (CONFIG, GENERATION_CONFIG) * configs)
 
 
 def _read(folder: ForeignFolder, names: Iterable[str]) -> dict[str, bytes]:

@@ -17,6 +17,7 @@ from tensorkeep.storage.store import Listing, Readable
 DCP_INDEX = ".metadata"
 # DeepSpeed's note of the folder that it saved last.
 LATEST = "latest"
+TRAINER_STATE = "trainer_state.json"
 # Each folder that is looked into is a request.
 _MOST_ADAPTERS = 256
 # The files of Accelerate and Transformers, and the folders in which they keep sharded state.
@@ -111,12 +112,15 @@ def adapters(store: Readable, listing: Listing) -> list[str]:
 
 def _is_checkpoint(listing: Listing) -> bool:
     has_weights = any(match["kind"].endswith("model") for match in components(listing))
-    is_trainer = any(name in listing.files for name in ("trainer_state.json", "random_states_0.pkl"))
+    is_trainer = any(name in listing.files for name in (TRAINER_STATE, "random_states_0.pkl"))
     return is_dcp(listing) or is_deepspeed(listing) or has_weights or (is_trainer and bool(components(listing)))
 
 
 def _within(store: Readable, listing: Listing, number: int | None, depth: int = 0) -> Found | None:
     if any(map(manifest.attempt_of, listing.files)):
+        if depth and TRAINER_STATE in listing.files:
+            # One series may have folders of the stock `Trainer` and of ours, which the manifest stands for.
+            return Found(file=manifest.NAME)
         # A save of ours that was to replace a checkpoint of DCP's has not got as far as its commit.
         is_whole = DCP_INDEX in listing.files and any(name.endswith(".distcp") for name in listing.files)
         return Found() if is_whole and manifest.NAME not in listing.files else None

@@ -16,7 +16,6 @@ from tensorkeep.format.notes import Note
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 
-_TRAINER_STATE = "trainer_state.json"
 _LIGHTNING = {"state_dict": "model", "optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 
 
@@ -82,8 +81,8 @@ def _folder(folder: ForeignFolder) -> Contents:
     for entry, match in _components(folder).items():
         if entry not in entries:
             entries[entry] = _component(folder, match)
-    if _TRAINER_STATE in folder.listing.files:
-        with folder.text(_TRAINER_STATE) as text:
+    if locate.TRAINER_STATE in folder.listing.files:
+        with folder.text(locate.TRAINER_STATE) as text:
             # Its logs may hold NaN, which only Python's own parser takes.
             step = msgspec.convert(json.loads(text)["global_step"], Count, strict=False)
     note = hub.describe(folder, entries) if tool == "transformers" else None

@@ -95,7 +95,7 @@ class LossyPeerSource(PeerSource):
         super().read(exact)
         batches = list(_batches(coded))
         with self._present("a data file"):
-            run_all("pull", min(self._store.threads, len(batches)), batches, self._pull)
+            run_all("pull", min(self.store.threads, len(batches)), batches, self._pull)
 
     def _pull(self, batch: list[tuple[Read, Box]]) -> None:
         def decode(replies: Iterable[bytes]) -> list[torch.Tensor]:

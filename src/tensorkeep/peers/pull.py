@@ -93,4 +93,4 @@ class PeerSource(NativeSource):
             raise self._damage(name, shard)
 
         # gRPC's own threads need as much of the processor as these.
-        spans.read(plan, open_file, on_damage, min(-(-cores() // 2), self._store.threads))
+        spans.read(plan, open_file, on_damage, min(-(-cores() // 2), self.store.threads))

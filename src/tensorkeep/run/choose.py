@@ -77,7 +77,7 @@ class Chooser:
             self.passed_over = [*found.orphans.values(), *history.strays(self._root)]
             return None
         self.mirror = self._untried(chosen)[0]
-        self.passed_over += self._faults(chosen)
+        self.passed_over += self.faults(chosen)
         if not isinstance(self.which, int):
             self.passed_over += found.orphans.values()
         for mirror, why in self._down.items():
@@ -111,7 +111,7 @@ class Chooser:
     def _untried(self, record: Record) -> list[int | None]:
         return [mirror for mirror in self._copies[record.key] if (mirror, record.key) not in self._failed]
 
-    def _faults(self, record: Record) -> list[str]:
+    def faults(self, record: Record) -> list[str]:
         return [why for (_, failed), why in self._failed.items() if failed == record.key]
 
     def _newest(self, found: History) -> Record | None:
@@ -120,8 +120,7 @@ class Chooser:
         chosen = good[-1] if good else None
         newer = found.records[found.records.index(chosen) + 1 :] if chosen else found.records
         self.passed_over = [
-            "; ".join(self._faults(record)) or f"{record.folder} has NaN in its parameters"
-            for record in reversed(newer)
+            "; ".join(self.faults(record)) or f"{record.folder} has NaN in its parameters" for record in reversed(newer)
         ] + list(found.damaged.values())
         if chosen is None and len(self.passed_over) == 1:
             raise CorruptError(f"{self.passed_over[0]}.")
@@ -151,7 +150,7 @@ class Chooser:
             if copy.manifest == matches[-1].manifest:
                 if self._untried(copy):
                     return copy
-                self.passed_over += self._faults(copy)
+                self.passed_over += self.faults(copy)
         raise CorruptError(f"{'; '.join(self.passed_over)}.")
 
 

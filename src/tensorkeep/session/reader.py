@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.errors import CorruptError, MismatchError, NotFoundError
 from tensorkeep.foreign import locate
 from tensorkeep.foreign.locate import Found
-from tensorkeep.format import paths
+from tensorkeep.format import manifest, paths
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
-from tensorkeep.run.history import Record
+from tensorkeep.run.history import Record, read_manifest
 from tensorkeep.run.keep import Best
 from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.place import Place
@@ -110,8 +110,16 @@ def choose(place: Place, chooser: Chooser) -> tuple[Record | None, Found | None]
         # Another tool's folder may have a manifest.json of its own.
         if chooser.history.records or chooser.history.damaged or not (found := locate.find(place, which)):
             raise
+    else:
+        if record or not (found := locate.find(place, None)):
+            return record, None
+    if found.file != manifest.NAME:
         return None, found
-    return record, None if record else locate.find(place, None)
+    record = Record("/".join(found.below), read_manifest(found.folder(place.store, place)))
+    if faults := chooser.faults(record):
+        raise CorruptError(f"{faults[0].rstrip('.')}. Pass the path of an older checkpoint.")
+    chooser.passed_over = []
+    return record, None
 
 
 def open_newest(place: Place) -> CheckpointReader:

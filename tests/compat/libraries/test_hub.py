@@ -23,5 +23,5 @@ def test_tables_stale_names_and_initial_buffers_are_still_there():
     assert {target for target, _, _ in hub.conversions(model, live, list(hub.revert(model, live)))} == set(live)
     assert hub.stale(model, {"layers.0.rotary_emb.inv_freq", "other"}) == {"layers.0.rotary_emb.inv_freq"}
     assert hub.needed(model, {"norm.weight"}) == {"norm.weight"}
-    computed = hub.initial_buffers(model, model.rotary_emb, ["inv_freq", "original_inv_freq"])
+    computed = hub.initial_values(model, model.rotary_emb, ["inv_freq", "original_inv_freq"])
     assert torch.equal(computed["inv_freq"], type(model.rotary_emb)(config).inv_freq)

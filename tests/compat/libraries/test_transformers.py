@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
+import sentence_transformers
 import transformers
 from transformers.integrations import integration_utils
 
@@ -18,7 +19,8 @@ def test_the_methods_that_the_mixin_overrides_are_there():
     }
     overrides = [name for name, source in sources.items() if f"super().{name}(" in source]
     assert len(overrides) >= 18
-    assert [name for name in overrides if not hasattr(transformers.Trainer, name)] == []
+    assert [name for name in overrides if not hasattr(transformers.Trainer, name)] == ["_checkpoint_push_skip_names"]
+    assert hasattr(sentence_transformers.SentenceTransformerTrainer, "_checkpoint_push_skip_names")
 
 
 def test_the_writers_are_replaced_only_within_the_block():

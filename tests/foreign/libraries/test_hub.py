@@ -214,3 +214,35 @@ def test_without_transformers_an_export_says_that_it_is_unchecked_and_still_load
         with pytest.warns(tk.CheckpointWarning, match="may not load"):
             out = tk.export(root, tmp_path / "out", to="hf")
     assert_same(output(loaded(AutoModelForCausalLM, out)), output(model))
+
+
+@pytest.mark.parametrize("kind", ["marian", "bart"])
+def test_constants_that_the_files_lack_are_computed(kind, tmp_path):
+    sizes = {"vocab_size": 96, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 1}
+    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=1, **sizes)
+    (original := AutoModelForSeq2SeqLM.from_config(config)).save_pretrained(tmp_path)
+    kept = {name: tensor for name, tensor in tensors(tmp_path).items() if name != "final_logits_bias"}
+    save_file(kept, tmp_path / "model.safetensors")
+    assert ("model.encoder.embed_positions.weight" in kept) == (kind == "bart")
+
+    tk.restore({"model": (model := on_meta(AutoModelForSeq2SeqLM, tmp_path))}, tmp_path)
+    assert_same(output(model), output(original))
+
+
+def test_all_of_a_folders_tokenizer_is_exported(tmp_path):
+    tiny().save_pretrained(hub := tmp_path / "hub")
+    (hub / "additional_chat_templates").mkdir()
+
+    names = {"source.spm", "normalizer.json", "vocab-src.json", "tekken.json", "additional_chat_templates/tools.jinja"}
+    for name in names:
+        (hub / name).write_text(name)
+    out = tk.export(hub, tmp_path / "out", to="hf")
+    assert {(out / name).read_text() for name in names} == names
+
+
+def test_processors_chat_template_is_that_at_each_save(root, tmp_path):
+    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0, "a": 1})
+    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer)
+    for processor.chat_template in ("first", "second"):
+        tk.save({"model": tiny(), "processor": processor}, root)
+    assert (tk.export(root, tmp_path / "out", to="hf") / "chat_template.jinja").read_text() == "second"

@@ -218,3 +218,17 @@ def test_base_of_torchao_is_left_out_and_compared(root):
     tk.restore({"model": build(0)}, root)
     with pytest.raises(tk.MismatchError, match="frozen_base"):
         tk.restore({"model": build(1)}, root, skip="model/model.embed_tokens.*")
+
+
+def test_export_has_a_base_parameter_that_was_trained_and_then_frozen(bases, root, tmp_path):
+    model = build(bases)
+    norm = model.get_base_model().model.norm.requires_grad_(True)
+    optimizer = train(model)
+    norm.requires_grad_(False)
+    tk.save({"model": tk.Trainable(model), "optimizer": optimizer}, root)
+    out = tk.export(root, tmp_path / "out", to="peft")
+    assert_same(output(peft.AutoPeftModelForCausalLM.from_pretrained(out)), output(model))
+
+    tk.save({"model": model.merge_and_unload()}, root)
+    with pytest.warns(tk.CheckpointWarning, match="also has an adapter"):
+        tk.export(root, out, to="hf", force=True)

@@ -1,5 +1,7 @@
 """The mixin on other trainers, and PEFT's models."""
 
+from unittest import mock
+
 import datasets
 import peft
 import pytest
@@ -15,7 +17,7 @@ import tensorkeep as tk
 from tensorkeep.integrations.transformers import CheckpointMixin
 from tests.integrations.transformers import parts
 from tests.integrations.transformers.parts import arguments, bytes_on_disk, names, texts, tokenizer, trained, values
-from tests.training import assert_same, frozen
+from tests.training import assert_same, flip, frozen
 
 LORA = {"r": 4, "target_modules": ["c_attn"], "fan_in_fan_out": True, "lora_dropout": 0.1, "task_type": "CAUSAL_LM"}
 TOKENS = torch.arange(4, 12)[None]
@@ -180,3 +182,54 @@ def test_sentence_transformers_loads_its_best_model(root):
     assert_same(frozen({"model": trainer.model}), frozen({"model": OPEN[sentences](best)}))
     resumed = run(sentences, root.with_name("on"), 1, str(root / "checkpoint-4"), **options)
     assert_same(values(resumed)["optimizer"], values(trainer)["optimizer"])
+
+
+def test_a_damaged_best_model_of_sentence_transformers_is_an_error(root):
+    options = {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True, "greater_is_better": True}
+    trainer = sentences(root, [CheckpointMixin], **options)
+    evaluate = trainer.evaluate
+    trainer.evaluate = lambda **given: evaluate(**given) | {"eval_loss": -trainer.state.global_step}
+    trainer.add_callback(parts.At(9, lambda _: flip(root / "checkpoint-4/model.safetensors")))
+
+    with pytest.raises(tk.CorruptError, match="checkpoint-4"):
+        trainer.train()
+
+
+def test_sentence_transformers_uploads_no_optimizer(root):
+    with (
+        mock.patch.object(transformers.Trainer, "init_hf_repo"),
+        mock.patch.object(transformers.Trainer, "_push_from_checkpoint"),
+    ):
+        run(sentences, root, push_to_hub=True, hub_always_push=True, max_steps=1)
+
+    assert "modules.json" in names(root)
+    assert not [*root.glob("*.safetensors"), *root.glob("*manifest*"), *root.glob("*.index")]
+
+
+def test_a_model_of_ones_own_around_an_adapter_is_stored_whole_as_the_stock_trainer_does(tmp_path):
+    class Around(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = peft.get_peft_model(parts.bert().bert, peft.LoraConfig(target_modules=["query"]))
+            self.head, self.config = torch.nn.Linear(16, 64).requires_grad_(False), self.inner.config
+
+        def forward(self, input_ids, labels, **others):
+            logits = self.head(self.inner(input_ids)[0])
+            return {"loss": torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+    whole = trained(tmp_path / "whole", model=Around, max_steps=2)
+    resumed = trained(tmp_path / "resumed", 1, tmp_path / "whole/checkpoint-1", model=Around, max_steps=2)
+
+    assert_same(values(resumed), values(whole))
+
+
+def test_a_checkpoint_exports_with_its_tokenizer_and_replaces_one_of_another_kind(root, tmp_path):
+    for to, model in [("peft", ADAPTERS["lora"]), ("hf", base)]:
+        trainer = trained(root, model=model, max_steps=1)
+        out = tk.export(root / "checkpoint-1", tmp_path / to, to=to)
+
+        assert transformers.AutoTokenizer.from_pretrained(out).get_vocab() == tokenizer().get_vocab()
+        for folder in (out, root / "checkpoint-1"):
+            whole = transformers.AutoModelForCausalLM.from_pretrained
+            loaded = whole(folder) if to == "hf" else peft.PeftModel.from_pretrained(base(), folder)
+            assert_same(logits(loaded), logits(trainer.model))

@@ -1,5 +1,6 @@
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import tensorkeep as tk
-from tensorkeep.integrations.transformers import Trainer
+from tensorkeep.integrations.transformers import CheckpointMixin, Trainer
 from tests.integrations.transformers.parts import At, Stream, bert, gpt2, make, mixtral, samples, steps, trained, values
 from tests.training import assert_same, flip, frozen
 
@@ -257,3 +258,59 @@ def test_scripts_may_load_a_checkpoint_by_hand(root):
     second._load_from_checkpoint(str(root / "checkpoint-1"))
 
     assert_same(frozen({"model": second.model}), frozen({"model": first.model}))
+
+
+@pytest.mark.parametrize("is_mixin_first", [True, False])
+@pytest.mark.parametrize(
+    ("save", "load"),
+    [
+        ("_save", "_load_from_checkpoint"),
+        ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
+        ("_save_scaler", "_load_scaler"),
+        ("_save_rng_state", "_load_rng_state"),
+    ],
+)
+def test_what_a_subclass_saves_and_loads_itself_comes_back(root, save, load, is_mixin_first):
+    seen = {}
+
+    def saving(self, folder, **options):
+        getattr(super(own, self), save)(folder, **options)
+        Path(folder, "step").write_text(str(self.state.global_step))
+
+    def loading(self, folder):
+        getattr(super(own, self), load)(folder)
+        seen.update(step=Path(folder, "step").read_text(), bias=self.model.cls.predictions.bias.detach().clone())
+
+    own = type("Own", (transformers.Trainer if is_mixin_first else Trainer,), {save: saving, load: loading})
+    kind = type("Mine", (CheckpointMixin, own), {}) if is_mixin_first else own
+    whole = trained(root, kind=kind, max_steps=3)
+    flip(next((root / "checkpoint-3").glob("*-0-0.safetensors")))
+
+    with pytest.warns(tk.CheckpointWarning, match="checkpoint-2 and passed over"):
+        assert_same(values(trained(root, 1, True, kind=kind, max_steps=3)), values(whole))
+    assert seen["step"] == "2"
+    if load == "_load_from_checkpoint":
+        assert_same(seen["bias"], tk.load(root / "checkpoint-2")["model"]["cls.predictions.bias"])
+
+
+def test_a_resume_that_is_left_to_the_stock_code_says_that_it_lacks_the_optimizer(root):
+    trained(root, max_steps=1)
+    second = make(root, 1)
+
+    with pytest.warns(tk.CheckpointWarning, match="optimizer starts afresh"):
+        second._load_optimizer_and_scheduler(str(root / "checkpoint-1"))
+
+
+def test_an_output_dir_is_read_as_its_newest_checkpoint_whichever_trainer_wrote_that(root):
+    trained(root, kind=transformers.Trainer, max_steps=1)
+    with pytest.warns(tk.CheckpointWarning, match="has no position"):
+        wanted = frozen({"model": trained(root, 1, True, max_steps=3).model})
+
+    state = {"model": bert()}
+    with warnings.catch_warnings(action="error", category=tk.CheckpointWarning):
+        assert tk.restore(state, root).step == tk.open(root).step == 3
+        assert [tk.restore({"model": bert()}, root, which=step).step for step in (1, 2)] == [1, 2]
+    assert_same(frozen(state), wanted)
+    DAMAGE["weights"](root / "checkpoint-3")
+    with pytest.raises(tk.CorruptError, match=r"checkpoint-3.*an older checkpoint"):
+        tk.restore(state, root)

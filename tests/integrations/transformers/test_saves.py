@@ -319,3 +319,11 @@ def test_a_plain_module_with_tied_weights_is_saved_and_resumed(tmp_path):
 def test_the_mixin_in_the_wrong_place_is_refused():
     with pytest.raises(TypeError, match="must come before"):
         type("Mine", (transformers.Seq2SeqTrainer, CheckpointMixin), {})
+
+
+def test_a_folder_that_is_spelled_with_dots_has_the_weights_once(tmp_path):
+    (tmp_path / "code").mkdir()
+
+    trained(tmp_path / "code/../run", max_steps=1)
+
+    assert (tmp_path / "run/checkpoint-1/model.safetensors").stat().st_nlink == 2

@@ -30,7 +30,7 @@ class NativeSource:
 
     def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
-        self._store, self._manifest = store, described
+        self.store, self._manifest = store, described
         self.is_standalone = described.standalone
         self._indexes: dict[int, Index] = {}
         self._shards: dict[int, dict[str, list[Shard]]] = {}
@@ -53,7 +53,7 @@ class NativeSource:
         if rank not in self._indexes:
             name = manifest.index_name(self._manifest.attempt, rank)
             with self._present(name):
-                data = self._store.get(name, METADATA_LIMIT)
+                data = self.store.get(name, METADATA_LIMIT)
             found = index.decode(data, self._manifest.indexes[rank], self.ranks, self._where(name))
             self._shards[rank] = defaultdict(list)
             for shard in found.shards:
@@ -151,7 +151,7 @@ class NativeSource:
 
     def _open(self, name: str) -> Reader:
         with self._present(name):
-            reader = self._store.open(name)
+            reader = self.store.open(name)
             try:
                 if name not in self._checked:
                     self._check_file(name, reader)
@@ -190,7 +190,7 @@ class NativeSource:
 
         # A store may find out only now that a file is gone.
         with self._present("a data file"):
-            spans.read(self.plan(reads), self._open, on_damage, self._store.threads)
+            spans.read(self.plan(reads), self._open, on_damage, self.store.threads)
 
     def verify(self, progress: Callable[[int], None]) -> list[str]:
         """Check every byte. Returns a line for each piece of damage."""
@@ -214,9 +214,7 @@ class NativeSource:
                 for name, wanted in by_file.items():
                     with noting():
                         self._open(name).close()
-                        spans.read(
-                            spans.join(name, wanted, self._span), self._open, note, self._store.threads, progress
-                        )
+                        spans.read(spans.join(name, wanted, self._span), self._open, note, self.store.threads, progress)
                 self.tree(rank)
                 self.generators(rank)
                 self.given(rank)

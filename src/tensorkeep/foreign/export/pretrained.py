@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.engine.read.source import Source
 from tensorkeep.errors import CorruptError, MismatchError, UnsupportedError
+from tensorkeep.foreign import hub
 from tensorkeep.foreign.export import loadable, weights
 from tensorkeep.foreign.export.weights import Named
 from tensorkeep.foreign.source import Foreign
@@ -74,6 +76,8 @@ class Model:
                 f"{self._path} was saved as a Trainable, so Transformers would fill its frozen parameters at random. "
                 "Restore it into the whole model, save that, and export the result."
             )
+        if (folder / ADAPTER_CONFIG).exists():
+            log.warn(f"{folder} also has an adapter, which from_pretrained would put on these weights. Move it away.")
         others = self._files()
         config = config or others.get(CONFIG)
         if config is None:
@@ -110,10 +114,12 @@ class Model:
         # PEFT loads whatever its file has under the module's own names, though it would not have saved it.
         owned = {name for adapter in adapters.values() for name in adapter.names.values()}
         prefix = "" if any(name.startswith("base_model.") for name in owned | named.keys()) else PREFIX
+        # A `Trainable` has a frozen parameter only if that has been trained.
+        trained = (True,) if self._note.frozen is None else (True, False)
         beside = {
             prefix + name: item
             for name, item in named.items()
-            if name not in owned and (item.stored.requires_grad or name.endswith(_STATISTICS))
+            if name not in owned and (item.stored.requires_grad in trained or name.endswith(_STATISTICS))
             if not any(item.stored == named[other].stored for other in owned & named.keys())
         }
         files: dict[str, Named] = {}
@@ -145,6 +151,8 @@ class Model:
             if any(found.get(name, data) != data for name, data in files.items()):
                 raise MismatchError(f"A folder holds one tokenizer. Skip all but one of {log.some(self._tokenizers)}.")
             found |= files
+        if isinstance(self._source, NativeSource):
+            found |= hub.trainers_files(self._source.store, configs=not self._note.adapters)
         return {self._checked(name): data for name, data in (found | self._note.files).items()}
 
     def _checked(self, name: str) -> str:

@@ -29,7 +29,9 @@ _FOLDER = re.compile(r"checkpoint-([0-9]+)")
 # What the stock `Trainer` has in a folder while it saves after a signal.
 _UNFINISHED = "checkpoint-is-incomplete.txt"
 # A later save of the same step must not inherit these, though it does not write them.
-_OUTDATED = re.compile(r"(adapter_|pytorch_)?model\b.*|pytorch_model_fsdp.*|(optimizer|scheduler|scaler|rng_state).*")
+_OUTDATED = re.compile(
+    r"(pytorch_)?model\b.*|(adapter_(model|config)|pytorch_model_fsdp|optimizer|scheduler|scaler|rng_state).*"
+)
 
 
 def folder_name(step: int) -> str:

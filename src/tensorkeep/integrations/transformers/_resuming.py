@@ -1,6 +1,7 @@
 """The half of the mixin that loads: one restore once the optimizer exists, and the loops go on where they were."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -93,14 +94,20 @@ class Resuming(Base):
         training.cleanup.callback(callback.remove)
 
     def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
-        if not self._reads_model(Path(folder)):
+        if reads := self._reads_model(Path(folder)):
+            with self._training() as training:
+                if not (training.is_restoring and describe(os.fspath(folder)).progress):
+                    self._restore_model(folder)
+                # A resume reads the model of ours along with the optimizer, once that exists, and finds any damage.
+                elif self._overrides("_load_from_checkpoint", before=True, after=True):
+                    with suppress(CorruptError):
+                        self._restore_model(folder)
+        if not reads or self._overrides("_load_from_checkpoint", after=True):
             super()._load_from_checkpoint(folder, *args, **kwargs)
-            return
+
+    def _restore_model(self, folder: str) -> None:
         with self._training() as training:
-            source = describe(os.fspath(folder))
-            # A resume reads the model of ours along with the optimizer, once that exists.
-            if not (source.progress and training.is_restoring):
-                training.run.restore({"model": as_entry(self.model)}, source, rng=False)
+            training.run.restore({"model": as_entry(self.model)}, describe(os.fspath(folder)), rng=False)
 
     def _reads_model(self, folder: Path) -> bool:
         """The stock code would skip the weights that it has saved in the Hub's layout, such as Mixtral's experts."""
@@ -115,16 +122,27 @@ class Resuming(Base):
 
     def _load_best_model(self) -> None:
         is_stock = super()._load_best_model.__func__ is transformers.Trainer._load_best_model  # noqa: SLF001
-        if is_stock and self._reads_model(Path(self.state.best_model_checkpoint)):
-            self._load_from_checkpoint(self.state.best_model_checkpoint)
-        else:
+        best = self.state.best_model_checkpoint
+        # Also for sentence-transformers, which would log damage and go on with a model that is half overwritten.
+        if reads := self._reads_model(Path(best)) and not self._overrides("_load_best_model", after=True):
+            self._restore_model(best)
+        if not (reads and is_stock):
             super()._load_best_model()
 
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if folder and not self._tensorkeep and _folders.is_ours(Path(folder)):
+            log.warn(f"The optimizer starts afresh: Transformers' own code loads it here, and cannot read {folder}.")
+        super()._load_optimizer_and_scheduler(folder)
+
     def _load_rng_state(self, folder: str | None) -> None:
+        training = self._tensorkeep
+        states = training.generators if training else None
+        # With a position the generators are where they belong. Without one, the skipped batches have drawn from them.
+        if training and training.has_position:
+            states = generators.capture(accelerator=True)
         super()._load_rng_state(folder)
-        # Without a position, the skipped batches have drawn from the generators.
-        if (training := self._tensorkeep) and training.generators and not training.has_position:
-            generators.apply(training.generators, accelerator=True)
+        if states:
+            generators.apply(states, accelerator=True)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The loader for the rest of an epoch. One whose position was restored has nothing to skip.

@@ -136,7 +136,7 @@ class Run:
 
 
 def _output_at(output_dir: str) -> OutputFolder:
-    return OutputFolder(Path(observer.current.claim(Path(output_dir, folder_name(0)))).absolute().parent)
+    return OutputFolder(Path(observer.current.claim(Path(output_dir, folder_name(0)))).parent.resolve())
 
 
 class _Ending(msgspec.Struct):

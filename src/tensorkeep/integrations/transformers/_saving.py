@@ -10,6 +10,7 @@ import transformers
 
 from tensorkeep.compat.transformers import running_loss, uploads_nothing
 from tensorkeep.errors import CheckpointError, Preempted
+from tensorkeep.format import manifest
 from tensorkeep.integrations.accelerate import _loaders
 from tensorkeep.integrations.transformers import _folders
 from tensorkeep.integrations.transformers._progress import Progress
@@ -18,9 +19,6 @@ from tensorkeep.integrations.transformers._training import Base, Training
 from tensorkeep.integrations.transformers._weights import WeightFiles
 from tensorkeep.session import observer
 from tensorkeep.state.kinds.exposed import Exposed
-
-# Their trainers neither change the weights while they save, nor read the files that they have written.
-_LIBRARIES = ("tensorkeep", "transformers", "trl", "sentence_transformers")
 
 
 class Saving(Base):
@@ -82,10 +80,9 @@ class Saving(Base):
 
     def _fill_draft(self, training: Training, draft: Path, model: Any, trial: Any) -> WeightFiles:
         """Run the trainer's own save, but for the optimizer and the files of weights."""
-        mro = type(self).__mro__
-        below = mro[mro.index(Saving) :]
         # Code of the user's may swap the weights for their average, or read the file that it has asked for.
-        is_custom = _overridden(mro, "save_model", "_save") or _overridden(below, "_save_checkpoint")
+        is_custom = self._overrides("save_model", "_save", before=True, after=True)
+        is_custom |= self._overrides("_save_checkpoint", after=True)
         weights = WeightFiles(draft)
         training.draft, training.weights = draft, None if is_custom else weights
         try:
@@ -107,9 +104,9 @@ class Saving(Base):
 
     def _is_folder_needed(self) -> bool:
         """Whether code that follows the save may look into its folder."""
-        mro, default = type(self).__mro__, transformers.TrainerCallback.on_save
+        default = transformers.TrainerCallback.on_save
         listeners = [c for c in self.callback_handler.callbacks if getattr(c.on_save, "__func__", None) is not default]
-        return not all(map(uploads_nothing, listeners)) or _overridden(mro[: mro.index(Saving)], "_save_checkpoint")
+        return not all(map(uploads_nothing, listeners)) or self._overrides("_save_checkpoint", before=True)
 
     @property
     def _is_drafting(self) -> bool:
@@ -126,28 +123,29 @@ class Saving(Base):
         super()._save(output_dir, state_dict=state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not self._is_drafting:
+        # Under FSDP this also writes the weights that the stock code loads.
+        loaders = ["_load_from_checkpoint", "_load_best_model"] * self.is_fsdp_enabled
+        if not self._is_drafting or self._overrides("_save_optimizer_and_scheduler", *loaders, after=True):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _save_scaler(self, output_dir: str) -> None:
-        if not self._is_drafting:
+        if not self._is_drafting or self._overrides("_save_scaler", after=True):
             super()._save_scaler(output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if not self._is_drafting:
+        if not self._is_drafting or self._overrides("_save_rng_state", after=True):
             super()._save_rng_state(output_dir)
 
     def _push_from_checkpoint(self, folder: str) -> None:
         if not self._is_drafting:
             super()._push_from_checkpoint(folder)
 
+    def _checkpoint_push_skip_names(self, folder: str) -> set[str]:
+        """sentence-transformers copies all other files of a checkpoint to `output_dir`, and uploads them."""
+        ours = {manifest.NAME, *filter(manifest.attempt_of, os.listdir(folder))}
+        return ours.union(super()._checkpoint_push_skip_names(folder))
+
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._tensorkeep:
             self._tensorkeep.run.wait()
         return super()._finalize_training(*args, **kwargs)
-
-
-def _overridden(classes: tuple[type, ...], *methods: str) -> bool:
-    """Whether one of the user's own classes among these has one of the methods."""
-    own = [cls for cls in classes if cls.__module__.partition(".")[0] not in _LIBRARIES]
-    return any(method in vars(cls) for cls in own for method in methods)

@@ -13,6 +13,8 @@ from tensorkeep.integrations.transformers._run import Candidate, Run
 from tensorkeep.integrations.transformers._weights import WeightFiles
 
 _Trainer: Any = object
+# Their trainers neither change the weights while they save, nor read the files that they have written.
+_LIBRARIES = ("tensorkeep", "transformers", "trl", "sentence_transformers")
 
 
 class Training(msgspec.Struct):
@@ -54,6 +56,13 @@ class Base(_Trainer):  # type: ignore[misc]
             cleanup.callback(delattr, self, "_tensorkeep")
             self._tensorkeep = Training(run, cleanup)
             yield self._tensorkeep
+
+    def _overrides(self, *methods: str, before: bool = False, after: bool = False) -> bool:
+        """Whether a class of the user's has one of the methods, and comes `before` the mixin or `after` it."""
+        mro = type(self).__mro__
+        classes = mro[: mro.index(Base)] * before + mro[mro.index(Base) :] * after
+        own = [cls for cls in classes if cls.__module__.partition(".")[0] not in _LIBRARIES]
+        return any(method in vars(cls) for cls in own for method in methods)
 
     def _saved_progress(self) -> Progress | None:
         source = self._tensorkeep and self._tensorkeep.source

@@ -70,7 +70,7 @@ class WeightFiles:
 
 def as_entry(model: nn.Module) -> nn.Module | Trainable:
     """Adapters go without their base, as PEFT saves them."""
-    return Trainable(model) if transformers.has_adapters(model) else model
+    return Trainable(model) if transformers.saves_only_adapters(wrappers.unwrap(model)) else model
 
 
 def _convert(convert: Callable[[nn.Module, Tensors], Tensors], model: nn.Module, values: Tensors) -> Tensors:

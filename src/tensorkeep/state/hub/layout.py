@@ -1,7 +1,7 @@
 """A Transformers model's weights, between the layout of its files and that of its modules, by Transformers' tables."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -44,6 +44,17 @@ def from_files(model: nn.Module, live: Collection[str], stored: Tree, derived: D
     left = sorted(unused.keys() - set(passed))
     values |= {f"{name} (twice)" if name in values else name: stored[name] for name in left}
     return Loaded(values, passed)
+
+
+def constants(model: nn.Module, live: dict[str, Any], found: Collection[str], derived: Derived) -> Tree:
+    """What the model's files may lack since its code computes that, such as Marian's table of positions."""
+    filled, values = {id(live[name]) for name in found if name in live}, {}
+    lacking = {name for name, value in live.items() if id(value) not in filled}
+    for name in hub.optional(model, {name for name in lacking if not getattr(live[name], "requires_grad", True)}):
+        owner, _, last = name.rpartition(".")
+        for tensor in hub.initial_values(model, model.get_submodule(owner), [last]).values():
+            values[name] = derived.add(tensor, tensor.clone)
+    return values
 
 
 def to_files(model: nn.Module, stored: dict[str, Stored], derived: Derived) -> dict[str, Stored]:

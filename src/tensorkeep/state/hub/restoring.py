@@ -58,13 +58,14 @@ class Hub:
 
     def _from_hub(self, view: ModuleView, keys: Keys, stored: Tree) -> Tree:
         for prefix, model in _models(view):
-            live = {name.removeprefix(prefix) for name in view.values if name.startswith(prefix)}
+            live = {name.removeprefix(prefix): value for name, value in view.values.items() if name.startswith(prefix)}
             # What a pattern skips by its stored name stays as it is.
             names = [n for n in stored if n.startswith(prefix) and not self._selection.skips(paths.join((*keys, n)))]
             own = {name.removeprefix(prefix): stored[name] for name in names}
-            if hub.has_tables() and (self._by_place[keys].is_hub_layout or not own.keys() <= live):
+            if hub.has_tables() and (self._by_place[keys].is_hub_layout or not own.keys() <= live.keys()):
                 try:
                     values, stale = layout.from_files(model, live, own, self._derived)
+                    values |= layout.constants(model, live, values, self._derived)
                 except Exception as error:
                     log.warn(f"The files are taken as they are, since Transformers' tables for them failed: {error!r}.")
                     continue
@@ -142,5 +143,5 @@ def compute_buffers(view: ModuleView, device: torch.device) -> None:
         if names and (above := [owner for start, owner in owners.items() if prefix.startswith(start)]):
             # What a model's code cannot compute stays on the meta device, which the restore warns of.
             with suppress(Exception):
-                computed = hub.initial_buffers(above[-1], part, names)
+                computed = hub.initial_values(above[-1], part, names)
                 modules.buffers(part).update({name: value.to(device) for name, value in computed.items()})

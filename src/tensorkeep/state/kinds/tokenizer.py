@@ -66,9 +66,10 @@ class TokenizerKind(Kind):
 
 
 def _stamp(value: Any) -> str:
-    if not wrappers.is_a(value, hub.TOKENIZERS[0]):
-        return repr(value)
-    return repr([getattr(value, name, None) for name in _SETTINGS])
+    settings = [
+        [getattr(part, name, None) for name in _SETTINGS] for part in (value, getattr(value, "tokenizer", None))
+    ]
+    return repr([settings, None if wrappers.is_a(value, hub.TOKENIZERS[0]) else value])
 
 
 def _vocabulary(value: Any) -> str:
