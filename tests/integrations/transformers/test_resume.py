@@ -2,6 +2,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -43,7 +44,11 @@ SET_UPS = {
     "callbacks that draw": (lambda: {"callbacks": [Draws()], "restore_callback_states_from_checkpoint": True}, [3, 6]),
     "an epoch that is cut short": (lambda: {"callbacks": [At(3, end_epoch)]}, [3, 5]),
     "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 7]),
-    "a stream": (lambda: {"data": Stream(10)}, [2, 3, 7]),
+    "a stream": (lambda: {"data": Stream(10), "callbacks": [Draws()]}, [2, 3, 7]),
+    "a stream that each epoch shuffles anew": (
+        lambda: {"data": datasets.Dataset.from_list(samples(22)).to_iterable_dataset(4).shuffle(1, buffer_size=5)},
+        [6, 8],
+    ),
     "noisy embeddings": (lambda: {"neftune_noise_alpha": 5.0, "optim": "adafactor", "bf16": True}, [2]),
 }
 

@@ -75,6 +75,8 @@ class Resuming(Base):
         training.has_position = bool(saved and _loaders.position_of(training.loader) and self._saved_progress())
         if training.has_position:
             training.loader.load_state_dict(saved)
+            # A stream that ran out within the step is past its epoch, though the trainer had yet to close that.
+            progress.is_cut |= progress.batches > 0 and saved["pass"] is None
         elif self._saved_progress():
             log.warn(
                 "The run cannot continue bit for bit, since its loader has no position. "
