@@ -110,7 +110,7 @@ def _compare(view: ModuleView, noted: dict[str, list[Sample]], live: set[str], k
     for name, taken in noted.items():
         if name not in view.values:
             other += [] if matching.resized or matching.is_excluded((*keys, name)) else [name]
-        elif not matching.selection.skips(paths.join((*keys, name))):
+        elif not (adapters.REPLACED in name or matching.selection.skips(paths.join((*keys, name)))):
             parts = samples.parts(view.values[name])
             if len(parts) != len(taken) or not all(map(samples.fits, taken, parts)):
                 other.append(name)

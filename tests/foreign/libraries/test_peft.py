@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 import tensorkeep as tk
 from tests.foreign.libraries import models
@@ -232,3 +232,14 @@ def test_export_has_a_base_parameter_that_was_trained_and_then_frozen(bases, roo
     tk.save({"model": model.merge_and_unload()}, root)
     with pytest.warns(tk.CheckpointWarning, match="also has an adapter"):
         tk.export(root, out, to="hf", force=True)
+
+
+def test_new_head_that_each_process_fills_at_random_is_not_another_base(bases, root):
+    def classifier(seed):
+        torch.manual_seed(seed)
+        model = AutoModelForSequenceClassification.from_pretrained(bases / "0", pad_token_id=0)
+        return peft.get_peft_model(model, lora(task_type="SEQ_CLS"))
+
+    tk.save({"model": tk.Trainable(model := classifier(0))}, root)
+    tk.restore({"model": tk.Trainable(other := classifier(1))}, root)
+    assert_same(output(other), output(model))

@@ -11,6 +11,8 @@ from tensorkeep.state.modules import ModuleView
 
 # PEFT's files have the names of a `PeftModel`, also for adapters that were put straight into a model.
 PREFIX = "base_model.model."
+# In the names of a module that an adapter has its own copy of. A new head's is random, and is never used.
+REPLACED = ".original_module."
 
 
 class Names(NamedTuple):
