@@ -44,7 +44,9 @@ def _run_site(plan: Plan, title: str, count: int) -> Row:
     seen: Counter[str] = Counter()
     with plan.folder() as scratch, Scheduler() as scheduler, _SITES[title][0](scratch, scheduler) as site:
         trials = [
-            Scenario(plan.random("writers", title, number), site, scheduler, seen).play().after(f"schedule {number}")
+            Scenario(plan.random("writers", title, number), site, scheduler, seen)
+            .play(by_saves=number % 5 == 4)
+            .after(f"schedule {number}")
             for number in range(count)
         ]
     note = ", ".join(f"{number:,} {what}" for what, number in sorted(seen.items()))

@@ -38,23 +38,27 @@ class Scenario:
         self._log: list[Event] = []
         self._pids: dict[str, int] = {}
 
-    def play(self) -> Trial:
+    def play(self, by_saves: bool) -> Trial:
         try:
-            trial = next(self._findings(), Trial(Outcome.RIGHT))
+            trial = next(self._findings(by_saves), Trial(Outcome.RIGHT))
         except Hang as error:
             trial = Trial(Outcome.HANG, str(error))
         self._site.clear()
         self._seen["operations"] += sum(event.kind == "does" for event in self._log)
         return trial if trial else Trial(trial.outcome, f"{trial.story}\n{self._story()}")
 
-    def _run(self, tasks: dict[str, tuple[Any, ...]], kills: int = 0) -> list[Event]:
+    def _run(self, tasks: dict[str, tuple[Any, ...]], kills: int = 0, by_saves: bool = False) -> list[Event]:
         self._site.start(self._scheduler)
         self._pids = {name: node.process.pid for name, node in self._scheduler.nodes.items()}
         placed = {node: (task, f"{self._site.tops[node]}/{self._name}", *rest) for node, (task, *rest) in tasks.items()}
-        events = self._scheduler.run(placed, self._chance, kills=kills)
+        events = self._scheduler.run(placed, self._chance, kills=kills, by_saves=by_saves)
+        called: dict[str, Save] = {}
         for time, event in enumerate(events, len(self._log)):
+            # Until its node has had a turn, a save cannot have seen or changed anything.
+            if event.node in called:
+                called.pop(event.node).began = time - 0.5
             if event.kind == "saving":
-                self._saves[event.value].began = time
+                called[event.node] = self._saves[event.value]
             elif event.kind in ("acknowledged", "ended", "killed"):
                 for save in self._saves.values():
                     if save.node == event.node and save.began < time < save.ended:
@@ -87,7 +91,7 @@ class Scenario:
             tasks["reader"] = actors.reader, 2
         return tasks
 
-    def _findings(self) -> Iterator[Trial]:
+    def _findings(self, by_saves: bool) -> Iterator[Trial]:
         if not (archive := self._site.scratch / "archive").exists():
             self._site.start(self._scheduler)
             self._scheduler.run(
@@ -97,7 +101,7 @@ class Scenario:
         _, _, earlier = self._writer("reader", [1, 2][: self._chance.randint(1, 2)])
         yield from self._failures(self._run({"reader": (actors.writer, None, earlier)}), Outcome.ERROR)
         tasks = self._cast()
-        events = self._run(tasks, kills=self._chance.choice([0, 0, 1, 2]))
+        events = self._run(tasks, kills=self._chance.choice([0, 0, 1, 2]), by_saves=by_saves)
         # A loss is the worst finding, and so the first.
         others = [*self._judge_errors(events, tasks), *self._judge_takeovers()]
         yield from self._judge_root()

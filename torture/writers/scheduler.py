@@ -83,15 +83,22 @@ class Scheduler:
         self._messages.put((node, ("turn", operation, answer.put)))
         return answer.get()
 
-    def run(self, tasks: dict[str, tuple[Any, ...]], chance: random.Random, *, kills: int = 0) -> list[Event]:
-        """Run each node's task to its end, and kill up to `kills` of them on the way."""
+    def run(
+        self, tasks: dict[str, tuple[Any, ...]], chance: random.Random, *, kills: int = 0, by_saves: bool = False
+    ) -> list[Event]:
+        """Run each node's task to its end, and kill up to `kills` of them on the way.
+
+        With `by_saves`, a node goes on until its save is acknowledged, and another has the next turn.
+        """
         log: list[Event] = []
         for name, (task, *arguments) in tasks.items():
             self.nodes[name].pipe.send((task, arguments))
         running, idle, current = set(tasks), set(), None
         # Rare switches leave one process standing in mid-operation while others do all their work.
-        switching = chance.choice([0.01, 0.03, 0.1, 0.4])
+        switching, heard = chance.choice([0.01, 0.03, 0.1, 0.4]), 0
         while self._listen(running, idle, log):
+            if by_saves:
+                switching, heard = any(event.kind == "acknowledged" for event in log[heard:]), len(log)
             ready = sorted(name for name in running if self.nodes[name].waiting)
             is_change = current in ready and self.nodes[current].waiting[0][0].startswith(_CHANGES)
             if current not in ready or chance.random() < switching * (3 if is_change else 1):
