@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import tensorkeep as tk
+from tensorkeep.integrations.transformers import CheckpointMixin
 from tests.integrations.transformers.parts import At, Stream, bytes_on_disk, gpt2, steps, trained, values
 from tests.launch import launch, outcome
 from tests.training import assert_same, flip
@@ -37,7 +38,10 @@ def weights(model):
 
 
 def ddp_resumes_bit_for_bit(folder):
-    for name, options in {"ddp": OPTIONS, "stream": {"max_steps": 5, "data": Stream(20)}}.items():
+    for name, options in {
+        "ddp": OPTIONS,
+        "stream": {"max_steps": 5, "data": Stream(20), "eval_strategy": "epoch"},
+    }.items():
         whole = trained(folder / name, **options)
         assert isinstance(whole.model_wrapped, DistributedDataParallel)
         for step in (2, 3):
@@ -125,7 +129,26 @@ def fsdp2_loads_the_best_model(folder):
         assert_same(weights(trainer.model), dict(tk.load(trainer.state.best_model_checkpoint)["model"]))
 
 
-CHECKED_ON_THE_RANKS = [ddp_resumes_bit_for_bit, ddp_passes_over_damage, fsdp2_loads_the_best_model]
+def fsdp2_runs_a_subclass_that_loads(folder):
+    class Own(transformers.Trainer):
+        def _load_from_checkpoint(self, *args):
+            super()._load_from_checkpoint(*args)
+            self.has_loaded = True
+
+    options = {"model": gpt2, "max_steps": 2, "kind": type("Mine", (CheckpointMixin, Own), {})}
+    with fsdp2("FULL_STATE_DICT"):
+        whole = trained(folder / "own", **options)
+        resumed = trained(folder / "own-resumed", 1, str(folder / "own/checkpoint-1"), **options)
+        assert resumed.has_loaded
+        assert_same(weights(resumed.model), weights(whole.model))
+
+
+CHECKED_ON_THE_RANKS = [
+    ddp_resumes_bit_for_bit,
+    ddp_passes_over_damage,
+    fsdp2_loads_the_best_model,
+    fsdp2_runs_a_subclass_that_loads,
+]
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +179,13 @@ def test_the_ranks_checkpoint_opens_with_from_pretrained_and_has_the_weights_onc
 
     assert_same(weights(model), wanted)
     assert bytes_on_disk(folder) < 3.05 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("case", [fsdp2_full, fsdp2_sharded])
+def test_a_checkpoint_of_fsdp2_exports_with_its_config(ranks, case, root):
+    out = tk.export(ranks[0] / case.__name__, root, to="hf")
+
+    assert_same(weights(transformers.AutoModelForCausalLM.from_pretrained(out)), outcome(ranks[1][case.__name__])[0])
 
 
 def test_an_adapter_from_fsdp2_opens_with_peft(ranks):
