@@ -70,12 +70,12 @@ def _lightning(values: Tree) -> Tree:
 
 
 def _folder(folder: ForeignFolder) -> Contents:
-    if megatron.is_megatron(folder.listing):
-        values = megatron.read(folder)
-        return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor))
     if locate.is_dcp(folder.listing):
         written = dcp.read(folder)
-        return replace(_from_values("dcp", written, folder), as_written=written)
+        if not megatron.is_megatron(folder.listing):
+            return replace(_from_values("dcp", written, folder), as_written=written)
+        values = megatron.read(folder, written)
+        return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor), as_written=written)
     entries, step = _deepspeed(folder)
     tool = "deepspeed" if entries else "accelerate" if "random_states_0.pkl" in folder.listing.files else "transformers"
     for entry, match in _components(folder).items():

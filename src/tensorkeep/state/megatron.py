@@ -19,6 +19,8 @@ from tensorkeep.state.wrappers import is_a
 _MAPPING = "megatron.core.dist_checkpointing.mapping"
 TENSOR, FACTORY = f"{_MAPPING}.ShardedTensor", f"{_MAPPING}.ShardedTensorFactory"
 OBJECT, LOCAL = f"{_MAPPING}.ShardedObject", f"{_MAPPING}.LocalNonpersistentObject"
+# The key that an object is stored under.
+OBJECT_KEY = re.compile(r"(.+)/shard_[\d.]+_[\d.]+")
 # Of a layer or an expert, as in `layers.3.mlp` and `linear_fc1.weight3`.
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])|(?<=\.weight)\d+$|(?<=\.bias)\d+$")
 
@@ -108,5 +110,7 @@ def global_name(name: str, item: Any) -> str:
         # The last stage's output layer may be a copy of the embedding.
         return str(first.key)
     axes = len(first.global_offset) if is_a(first, OBJECT) else first.prepend_axis_num
-    numbers: Iterator[Any] = iter([*_NUMBER.findall(first.key), *first.global_offset[:axes]])
-    return _NUMBER.sub(lambda match: str(next(numbers, match[0])), name)
+    # Numbers within a layer, as of a `Sequential`, are in the end that both have, and stay as they are.
+    end = next((name[at:] for at, letter in enumerate(name) if letter == "." and first.key.endswith(name[at:])), "")
+    numbers: Iterator[Any] = iter([*_NUMBER.findall(first.key.removesuffix(end)), *first.global_offset[:axes]])
+    return _NUMBER.sub(lambda match: str(next(numbers, match[0])), name.removesuffix(end)) + end

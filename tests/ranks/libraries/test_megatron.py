@@ -1,8 +1,10 @@
 """Megatron-Core's `GPTModel` on two ranks of the CPU, with Megatron's own checkpoints as the reference."""
 
+import itertools
 import warnings
 from argparse import Namespace
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 
 import tensorkeep as tk
 from tensorkeep.compat.megatron import WRAPPERS
+from tensorkeep.integrations import dcp
 from tests.launch import launch, outcome
 from tests.state.objects import Holder
 from tests.training import assert_same
@@ -200,6 +203,56 @@ def a_torch_optimizer_follows_its_parameters(folder):
         torch.testing.assert_close(weights(model), expected, rtol=0, atol=1e-6)
 
 
+class Stepping:
+    """One of Megatron's own optimizers around AdamW, which keeps a count of its steps in its group as Apex's does."""
+
+    def __init__(self, model):
+        from megatron.core.optimizer import FP32Optimizer, OptimizerConfig
+
+        def initialize(optim, _):
+            for p in (p for p in model.parameters() if not optim.state[p]):
+                optim.state[p] = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+
+        keys = {"wd_mult": 1.0, "lr_mult": 1.0, "is_expert_parallel": False, "is_decoupled_lr": False}
+        self.model, self.adam = model, torch.optim.AdamW([{"params": model.parameters(), **keys}])
+        # It asks for a tensor on the GPU.
+        with mock.patch("torch.tensor"):
+            self.optim = FP32Optimizer(self.adam, OptimizerConfig(), initialize)
+        self.load_state_dict = self.optim.load_state_dict
+
+    def state_dict(self):
+        return self.optim.sharded_state_dict(self.model.sharded_state_dict(), is_loading=True)
+
+    def step(self):
+        for parameter in self.model.parameters():
+            parameter.grad = parameter.detach().sin()
+        self.adam.step()
+        self.adam.param_groups[0]["step"] = self.adam.param_groups[0].get("step", 0) + 1
+
+
+def megatrons_optimizer_gets_the_counts_that_a_new_one_has_no_keys_for(folder):
+    def entries(it):
+        return {"model": it.model.sharded_state_dict(), "optimizer": it.state_dict()}
+
+    (source := Stepping(gpt(TP2, 0))).step()
+    paths = [tk.save({"model": source.model, "optimizer": source}, folder / "counts")]
+    paths.append(megatron_save(entries(source), folder / "their-counts"))
+    source.step()
+    theirs = megatron_save({"model": source.model.sharded_state_dict()}, folder / "counted")
+    for layout, path in itertools.product((TP1, PP2), paths):
+        expected, resumed = megatron_load(gpt(layout, 1), theirs), Stepping(gpt(layout, 2))
+        assert tk.restore({"model": resumed.model, "optimizer": resumed}, path).inexact == []
+        assert resumed.adam.param_groups[0]["step"] == 1
+        resumed.step()
+        torch.testing.assert_close(weights(resumed.model), expected, rtol=0, atol=1e-6)
+
+
+def the_stand_in_reads_megatrons_folder_by_dcps_names(folder):
+    path = megatron_save({"model": (source := gpt(TP1, 0)).sharded_state_dict()}, folder / "by-names")
+    dcp.load(state := {"output_layer.weight": torch.zeros(64, 16)}, checkpoint_id=path)
+    assert_same(state["output_layer.weight"], source.output_layer.weight.detach())
+
+
 def a_training_folder_restores_with_its_iteration_and_objects(folder):
     from megatron.core.dist_checkpointing import LocalNonpersistentObject, ShardedObject, ShardedTensor
 
@@ -260,7 +313,9 @@ def a_module_in_per_rank_is_stored_as_each_rank_has_it(folder):
 
 
 def without_model_parallelism_the_names_are_the_modules_own(folder):
-    loaded = tk.load(tk.save({"model": (source := gpt(TP1, 0))}, folder / "plain"))["model"]
+    for layer in (source := gpt(TP1, 0)).decoder.layers:
+        layer.adapter = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    loaded = tk.load(tk.save({"model": source}, folder / "plain"))["model"]
     assert_same(dict(loaded), dict(source.state_dict()))
 
 
@@ -272,6 +327,8 @@ CASES = [
     chunks_in_one_list_are_one_model,
     experts_go_from_two_ranks_to_one,
     a_torch_optimizer_follows_its_parameters,
+    megatrons_optimizer_gets_the_counts_that_a_new_one_has_no_keys_for,
+    the_stand_in_reads_megatrons_folder_by_dcps_names,
     a_training_folder_restores_with_its_iteration_and_objects,
     only_the_main_replica_is_written_and_a_gap_is_an_error,
     a_factory_may_make_copies_under_several_keys,

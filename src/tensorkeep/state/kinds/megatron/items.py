@@ -14,6 +14,7 @@ from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Tree
 from tensorkeep.state import containers, megatron
 from tensorkeep.state.kinds.kind import Finish, Kind
+from tensorkeep.state.kinds.plain import fresh
 from tensorkeep.state.megatron import FACTORY, LOCAL, OBJECT, TENSOR, ShardedStateDict
 from tensorkeep.state.selection import HOLE
 from tensorkeep.state.wrappers import is_a
@@ -94,7 +95,8 @@ def restore(node: Any, stored: Any, keys: Keys, matching: Matching) -> Callable[
         matching.refuse(keys, stored, "a sharded_state_dict()")
         return lambda: None
     late: list[Callable[[], Any]] = []
-    wanted = (_by_key if has_keys(node, stored) else _by_name)(node, late)
+    is_by_key = has_keys(node, stored)
+    wanted = (_by_key if is_by_key else _by_name)(node, late)
     for name, live in wanted.items():
         place, found = (*keys, name), stored.get(name, HOLE)
         if found is HOLE and isinstance(live, list):
@@ -105,11 +107,13 @@ def restore(node: Any, stored: Any, keys: Keys, matching: Matching) -> Callable[
             late[:0] = [partial(_set, item, matching.rebuild(item.data, found, place)) for item in live]
         else:
             matching.restore(live, found, place)
-    late += _restore_common(node, stored, keys, matching)
-    common = _common(node)
-    for name in (name for name in stored if name not in wanted and name not in common):
-        listed = matching.report.unexpected if tree.handles(stored[name]) else matching.report.skipped
-        listed.append(paths.join((*keys, name)))
+    own = _common(node)
+    common = {name: item for name, item in stored.items() if name not in wanted or name in own}
+    for name in [name for name in common if name not in own]:
+        if tree.handles(common[name]) or not is_by_key or megatron.OBJECT_KEY.fullmatch(str(name)):
+            listed = matching.report.unexpected if tree.handles(common.pop(name)) else matching.report.skipped
+            listed.append(paths.join((*keys, name)))
+    late += _restore_common(node, common, keys, matching)
 
     def finish() -> None:
         for done in late:
@@ -152,17 +156,24 @@ def _merge(factory: Any, built: Any) -> None:
 
 
 def _restore_common(node: Any, stored: Any, keys: Keys, matching: Matching) -> list[Callable[[], Any]]:
+    """All that is stored, as from Megatron's own `load`: a new optimizer has no key for its count of steps."""
     late: list[Callable[[], Any]] = []
-    for key in _common(node):
-        if (found := containers.at(stored, (key,))) is HOLE:
-            matching.absent((*keys, key))
-        elif megatron.items(node[key]):
-            late += _restore_common(node[key], found, (*keys, key), matching)
+    found = {key: item for key, item in tree.children(stored) or () if item is not HOLE}
+    for key in (key for key in _common(node) if key not in found):
+        matching.absent((*keys, key))
+    for key, item in found.items():
+        live, place = containers.at(node, (key,)), (*keys, key)
+        if live is HOLE and isinstance(node, dict):
+            late.append(partial(_put, node, key, fresh(item, place, matching)))
+        elif live is HOLE or megatron.is_item(live):
+            matching.report.skipped.append(paths.join(place))
+        elif megatron.items(live):
+            late += _restore_common(live, item, place, matching)
         else:
-            late.append(partial(_put, node, key, matching.restore(node[key], found, (*keys, key))))
+            late.append(partial(_put, node, key, matching.restore(live, item, place)))
     return late
 
 
 def _put(node: Any, key: Any, value: Finish) -> None:
-    if (new := value()) is not node[key]:
+    if (new := value()) is not containers.at(node, (key,)):
         node[key] = new
