@@ -26,15 +26,16 @@ def merge(first: Tree, second: Tree) -> Tree:
 
 
 def union(merged: Tree, differing: Sequence[str], trees: Callable[[], Iterator[Tree]]) -> Tree:
-    """`merged`, with the keys of all ranks' `trees` in its dicts of plain values.
+    """`merged`, with the keys of all ranks' `trees` in its dicts of plain values, and in its lists of parts.
 
     A save leaves those apart, or one rank's index would hold what all the others have. Only the `differing` paths can
     gain keys, so the trees are mostly not needed.
     """
-    places = [paths.split(path) for path in differing]
-    if not (places := [place for place in places if any(map(_is_record, tree.find(merged, place)))]):
+    found = [(place, node) for place in map(paths.split, differing) for node in tree.find(merged, place)]
+    places = [place for place, node in found if _is_record(node) or _has_parts(node)]
+    if not (places := places + [place[:-1] for place, node in found if node is None]):
         return merged
-    joined: Tree = tree.transform(merged, lambda leaf: leaf)
+    joined: Tree = _copy(merged)
     for own in trees():
         for place in places:
             for ours, theirs in zip(tree.find(joined, place), tree.find(own, place), strict=False):
@@ -42,16 +43,35 @@ def union(merged: Tree, differing: Sequence[str], trees: Callable[[], Iterator[T
     return joined
 
 
+def with_keys(ours: Any, theirs: Any) -> Any:
+    """A copy of `ours`, with the keys that only `theirs` has."""
+    _add_keys(joined := _copy(ours), theirs)
+    return joined
+
+
+def _copy(node: Any) -> Any:
+    return tree.transform(node, lambda leaf: leaf)
+
+
 def _is_record(node: Any) -> bool:
     return isinstance(node, dict) and not isinstance(node, Counter | defaultdict)
 
 
+def _has_parts(node: Any) -> bool:
+    """Whether it is a list such as that of a rank's pipeline stages."""
+    return type(node) in (list, tuple) and any(isinstance(item, dict) and _is_part(item) for item in node)
+
+
 def _add_keys(ours: Any, theirs: Any) -> None:
+    for pair in zip(ours, theirs, strict=False) if _has_parts(ours) and _has_parts(theirs) else ():
+        _add_keys(*pair)
+    if tree.is_optimizer(ours) and tree.is_optimizer(theirs):
+        ours["param_groups"] = _merge_groups(ours["param_groups"], theirs["param_groups"])
     for key, item in theirs.items() if _is_record(ours) and _is_record(theirs) else ():
-        if key in ours:
-            _add_keys(ours[key], item)
+        if key not in ours or (ours[key] is None and isinstance(item, dict) and _is_part(item)):
+            ours[key] = _copy(item)
         else:
-            ours[key] = item
+            _add_keys(ours[key], item)
 
 
 def _are_parts(first: Any, second: Any) -> bool:

@@ -3,6 +3,7 @@
 Matching touches nothing. It gives reads to do, and for each live value a `Finish` to call after them.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +20,7 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.notes import Notes, Sample
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
-from tensorkeep.state import containers, leaves, names, sharded, wrappers
+from tensorkeep.state import containers, leaves, names, sharded, weights, wrappers
 from tensorkeep.state.advice import Inventory
 from tensorkeep.state.allocate import CPU, Allocator
 from tensorkeep.state.classes import Classes
@@ -104,6 +105,8 @@ class Matching:
     spare: dict[str, tuple[list[str], Callable[[list[str]], None]]] = field(default_factory=dict)
     # The models' tensors that objects have shown, by place.
     shown: list[dict[Keys, Any]] = field(default_factory=list)
+    # The ids of the `DTensor`s in objects' states that are filled in place: new ones would double the model.
+    in_place: set[int] = field(default_factory=set)
     # Whether an object has a part of a model that another rank stored.
     has_moved: bool = False
     # By path: other shapes, which are a problem only if the object that is handed them raises.
@@ -170,6 +173,20 @@ class Matching:
     def parameters(self) -> dict[Hashable, Stored]:
         """The stored tensors by the names that an optimizer would know them by."""
         return {paths.dotted(keys): leaf for keys, leaf in tree.leaves(self.stored) if type(leaf) is Stored}
+
+    @cached_property
+    def claims(self) -> Counter[int]:
+        """By address, how many places of the state have a tensor. A new average may show its model's, for one."""
+        survey, found = self.survey, Counter[int]()
+        shown, holders = [survey.state], [view.module for _, view in survey.modules()] + list(survey.optimizers)
+        for keys, entry in survey.objects():
+            if containers.at(self.stored, keys) is HOLE:
+                holders.append(entry)
+            else:
+                shown.append(survey.state_of(entry))
+        for holder in holders:
+            found.update([*weights.held_by(holder), *weights.moments_held_by(holder)])
+        return found + Counter(weights.address(x) for _, x in tree.leaves(shown) if isinstance(x, torch.Tensor))
 
     @cached_property
     def classes(self) -> Classes:

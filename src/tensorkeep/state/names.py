@@ -48,8 +48,8 @@ def _hashes(node: Any, keys: Keys) -> Iterator[tuple[Keys, int]]:
     if len(keys) < 8 and has_names(node):
         yield keys, hash(frozenset(node))
         for key, item in node.items():
-            if isinstance(item, dict | list):
+            if isinstance(item, dict | list | tuple):
                 yield from _hashes(item, (*keys, key))
-    elif len(keys) < 8 and type(node) is list and len(node) < 256:
+    elif len(keys) < 8 and type(node) in (list, tuple) and len(node) < 256:
         for at, item in enumerate(node):
             yield from _hashes(item, (*keys, at))

@@ -46,6 +46,12 @@ class Portion:
         matching, keys = self._matching, self._keys
         names.remember(self._live, self._template)
         every = own if self._is_per_rank else containers.at(matching.stored, keys)
+        if not self._is_per_rank and self._unstored(self._template, every, keys):
+            every = merge.with_keys(every, containers.at(matching.union(), keys))
+        for _, leaf in tree.leaves(self._template):
+            is_held = sharding.is_dtensor(leaf) and weights.address(leaf) in self._addresses
+            if is_held and matching.claims[weights.address(leaf)] == 1:
+                matching.in_place.add(id(leaf))
         value = matching.rebuild(self._template, self._choose(self._template, own, every, keys), keys)
         matching.late.append(self._check)
 
@@ -72,17 +78,28 @@ class Portion:
             return isinstance(node, nn.Module) or self._is_models(node)
         return modules.versions(node) is not None or any(map(self._has_model, node.values()))
 
+    def _unstored(self, live: Any, stored: Any, keys: Keys) -> list[Keys]:
+        """The places of the model's tensors that are wanted, and that `stored` has nothing for."""
+        lacking = ((place, leaf) for place, leaf in tree.leaves(live) if containers.at(stored, place) is HOLE)
+        places = ((*keys, *place) for place, leaf in lacking if self._is_models(leaf))
+        return [place for place in places if not self._matching.is_excluded(place)]
+
     def _choose(self, live: Any, own: Any, every: Any, keys: Keys) -> Any:
         every = own if every is HOLE else every
         if isinstance(live, nn.Module | torch.optim.Optimizer):
             return every
-        if type(live) is list and type(own) is list and len(live) == len(own) and tree.children(live):
-            return [self._choose(item, own[at], HOLE, (*keys, at)) for at, item in enumerate(live)]
+        if type(live) in (list, tuple) and type(own) is type(live) and len(live) == len(own) and tree.children(live):
+            return type(own)(
+                self._choose(item, own[at], containers.at(every, (at,)), (*keys, at)) for at, item in enumerate(live)
+            )
+        if own is None and isinstance(every, dict) and self._has_model(live):
+            own = {}
         is_reshaped = type(own) is Stored and type(live) in sharding.PLAIN and live.shape != own.shape
         if is_reshaped and self._is_models(live) and not self._matching.resizes(live, own, keys):
             self._reshaped[keys] = own
             self._matching.suspects[paths.join(keys)] = f"stored {list(own.shape)}, wanted {list(live.shape)}"
         if not names.has_names(live) or not isinstance(own, dict) or not isinstance(every, dict):
+            self._lacking += self._unstored(live, own, keys)
             return own
         if tree.is_optimizer(live):
             is_named = all(type(name) is str for name in parameters(live))
@@ -117,7 +134,7 @@ class Portion:
                 chosen[key] = twins[weights.address(item)]
             elif has_model and has_tensors and (is_model or self._has_model(item)):
                 missing.append(key)
-            elif has_tensors or (is_fixed and names.without_numbers(key) in numbered):
+            elif has_tensors or (is_fixed and numbered and self._replaces(numbered, (*keys, key))):
                 self._lacking.append((*keys, key))
         for key in chosen.keys() & live.keys():
             chosen[key] = self._choose(live[key], chosen[key], every.get(key, HOLE), (*keys, key))
@@ -135,6 +152,12 @@ class Portion:
             modules.set_versions(own, versions)
         result: Tree = tree.like(own, (chosen | dict.fromkeys(missing, HOLE)).items())
         return result
+
+    def _replaces(self, numbered: set[str], place: Keys) -> bool:
+        """Whether a live key seems to stand where this rank stored others: it has another number, or another rank's."""
+        if names.without_numbers(place[-1]) in numbered:
+            return True
+        return not self._is_per_rank and containers.at(self._matching.union(), place) is not HOLE
 
     def _add(self, spare: Tree, own: Tree, keys: Keys, is_model: bool, is_closed: bool, unwanted: list[str]) -> None:
         """Deal with the stored keys that no rank has a live value for."""

@@ -78,7 +78,7 @@ class TensorKind(Kind):
         if subclass.is_stored(stored):
             made = subclass.create(stored, template, device, keys, matching)
             return lambda: made
-        if inner.has_inner(template) and sharding.is_dtensor(template):
+        if id(template) in matching.in_place or (inner.has_inner(template) and sharding.is_dtensor(template)):
             return self.restore(template, stored, keys, matching)
         if leaves.is_dense(template) and not nn.parameter.is_lazy(template) and not inner.has_inner(template):
             if matching.resizes(template, stored, keys):
