@@ -35,7 +35,7 @@ def read(folder: ForeignFolder) -> Tree:
         metadata = interpret(parsed, lambda _: None, wanted=("torch.distributed.",)).state
         items = _Items(folder, metadata["storage_data"])
         places = metadata.get("planner_data") or {}
-        nested: Tree = {}
+        nested: Tree = _Flattened()
         for name, described in metadata["state_dict_metadata"].items():
             is_tensor = "chunks" in (described.state or ())
             _put(nested, places.get(name, (name,)), items.tensor(name, described) if is_tensor else items.value(name))
@@ -109,17 +109,21 @@ def _decompress(item: Region, transform: str, where: str, cursor: Cursor) -> Reg
     return BytesRegion(reader.readall())
 
 
+class _Flattened(dict[Any, Any]):
+    """A dict or list that DCP took apart, unlike a dict that it pickled whole."""
+
+
 def _put(node: Tree, keys: tuple[Any, ...], value: Any) -> None:
     if len(keys) > _DEEPEST:
         raise ValueError(f"its values are nested more than {_DEEPEST} deep")
     for key in keys[:-1]:
-        node = node.setdefault(key, {})
+        node = node.setdefault(key, _Flattened())
     node[keys[-1]] = value
 
 
 def _unflatten(node: Any) -> Any:
     """Undo what flattening did: only a list's positions are numbers, and empty dicts are gone."""
-    if type(node) is not dict or not node:
+    if type(node) is not _Flattened or not node:
         return node
     node = {key: _unflatten(item) for key, item in node.items()}
     if all(type(key) is int for key in node) and max(node) < len(node) + 1024:

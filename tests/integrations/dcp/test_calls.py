@@ -141,9 +141,11 @@ def test_a_partial_load_leaves_what_is_not_stored_and_still_checks_shapes(root, 
 
 @writers
 def test_without_flattening_a_dict_is_one_value(root, writer):
-    state = {"log": {"a": 1, "b": weights()}}
-    writer.save(state, checkpoint_id=root, planner=dcp.DefaultSavePlanner(flatten_state_dict=False))
-    dcp.load(got := {"log": {}}, checkpoint_id=root, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
+    state = {"log": {"a": 1, "b": weights()}, "by epoch": {2: 0.5}}
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    writer.save(state, checkpoint_id=root, planner=planner)
+    got = {"log": {}, "by epoch": {}}
+    dcp.load(got, checkpoint_id=root, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     assert_same(got, state)
 
 
@@ -297,6 +299,15 @@ def test_a_moment_may_change_outside_a_step_only_once_staging_is_complete(root):
     with pytest.raises(tk.CheckpointError, match="wait for the save first"):
         dcp.save(weights(), checkpoint_id=root)
     assert_same(tk.load(root), wanted)
+
+
+def test_a_write_through_data_fails_the_save_too(root):
+    state = train(make_state(width=128))
+    with held_up():
+        future = dcp.async_save(for_dcp(state), checkpoint_id=root)
+        moment(state).data.mul_(0.5)
+    with pytest.raises(tk.CheckpointError, match="exp_avg was changed outside"):
+        future.result()
 
 
 def test_the_moments_of_an_optimizer_that_is_not_torchs_own_are_copied_at_once(root):

@@ -16,6 +16,7 @@ from tensorkeep.integrations import dcp
 from tests.integrations.dcp.parts import AppState
 from tests.launch import launch, outcome
 from tests.roots import held_up
+from tests.state.objects import Holder
 from tests.training import assert_same
 
 
@@ -101,6 +102,30 @@ def saves_alone_or_in_a_group(folder):
     return first["n"], second["n"]
 
 
+def refuses_different_paths(folder):
+    dcp.save({"n": (rank := dist.get_rank())}, checkpoint_id=(own := folder / f"path-{rank}"), no_dist=True)
+    for call in (dcp.load, dcp.save, dcp.async_save):
+        with pytest.raises(tk.UnsupportedError, match=r"different paths: .*path-0, .*path-1.* no_dist=True"):
+            call({"n": None}, checkpoint_id=own)
+    dcp.load(state := {"n": None}, checkpoint_id=own, no_dist=True)
+    return state["n"]
+
+
+def goes_back_to_dcp(folder):
+    def make(seed):
+        inner = app(seed).model
+        model = torch.nn.ModuleDict({"model": inner})
+        wrapped = AppState(model, torch.optim.AdamW(model.parameters()))
+        return wrapped.state_dict() | {"loader": {f"dp_rank_{dist.get_rank()}": seed + dist.get_rank()}}
+
+    dcp.save(first := make(0), checkpoint_id=folder / "to-export")
+    if dist.get_rank() == 0:
+        tk.export(folder / "to-export", folder / "exported", to="dcp")
+    dist.barrier()
+    torchs.load(second := make(1), checkpoint_id=folder / "exported")
+    assert_same(whole(Holder(second)), whole(Holder(first)))
+
+
 def fails_on_all_ranks_and_goes_on(folder):
     rank, errors, path = dist.get_rank(), [], folder / "failing"
     dcp.save({"w": torch.ones(2)}, checkpoint_id=path)
@@ -128,6 +153,8 @@ def ranks(tmp_path_factory):
         stages_join_and_part,
         keeps_each_ranks_values,
         saves_alone_or_in_a_group,
+        refuses_different_paths,
+        goes_back_to_dcp,
         fails_on_all_ranks_and_goes_on,
     ]
     return folder, launch(2, cases, folder)
@@ -159,6 +186,14 @@ def test_a_rank_gets_its_own_value_or_else_any_ranks_and_is_told_if_they_differ(
 
 def test_only_the_ranks_of_the_group_take_part(ranks):
     assert outcome(ranks[1]["saves_alone_or_in_a_group"]) == [(1, 5), (0, 5)]
+
+
+def test_a_rank_does_not_get_the_checkpoint_at_another_ranks_path(ranks):
+    assert outcome(ranks[1]["refuses_different_paths"]) == [0, 1]
+
+
+def test_an_export_has_all_ranks_keys_and_the_names_that_were_saved(ranks):
+    outcome(ranks[1]["goes_back_to_dcp"])
 
 
 def test_one_ranks_failure_is_raised_on_all(ranks):

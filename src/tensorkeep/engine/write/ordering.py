@@ -9,6 +9,7 @@ import torch
 
 from tensorkeep import devices
 from tensorkeep.compat.tensors import version
+from tensorkeep.devices import memory
 from tensorkeep.devices.device import Marker, wait_for
 from tensorkeep.engine.write.layout import Part
 from tensorkeep.errors import CheckpointError
@@ -33,10 +34,15 @@ class Ordering:
             for at, part in enumerate(parts)
             if part.deferred and not tensors[at].is_inference()
         }
+        self._samples: dict[int, int] = {}
         self._lock = threading.Lock()
         self._timers: list[Workers] = []
         for device in self.devices:
             device.follow_training()
+
+    def take_samples(self) -> None:
+        """Also notice a write that moves no version, as through `.data`. On a device that would mean a wait for it."""
+        self._samples = {at: _sample(tensor) for at, (tensor, _) in self._guarded.items() if tensor.is_cpu}
 
     def record(self) -> list[Marker]:
         return [device.record() for device in self.devices]
@@ -64,12 +70,14 @@ class Ordering:
     def check(self, positions: Iterable[int]) -> None:
         """Fail the save if one of these tensors has changed."""
         for at in positions:
-            if (guarded := self._guarded.get(at)) and version(guarded[0]) != guarded[1]:
+            if not (guarded := self._guarded.get(at)):
+                continue
+            if version(guarded[0]) != guarded[1] or (at in self._samples and _sample(guarded[0]) != self._samples[at]):
                 self._threads.fail(
                     CheckpointError(
                         f"{self._parts[at].name} was changed outside its optimizer's step() while it was being "
-                        'saved, so this save is given up. Pass overlap="none" to copy everything at once, or wait for '
-                        "the save first."
+                        "saved, so this save is given up. Always wait for the save first, or where there is that "
+                        'option, pass overlap="none" to copy everything at once.'
                     )
                 )
                 return
@@ -90,3 +98,7 @@ class Ordering:
             timer.join()
         with self._lock:
             self._guarded = {}
+
+
+def _sample(tensor: torch.Tensor) -> int:
+    return memory.fingerprint(memory.sample(tensor))

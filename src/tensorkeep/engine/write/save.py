@@ -94,7 +94,8 @@ class Saver:
 
     def _plan(self, job: Job, state: Mapping[Any, Any], label: Label) -> Staged:
         exchange, place, layouts = job.exchange, job.place, self._layouts
-        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves, self.options.unnamed())
+        unnamed = self.options.unnamed()
+        snapshot = capture(state, self.options.overlap, self.options.rng, self._leaves, unnamed)
 
         def begin(notes: list[Any]) -> _Opening:
             _check_same(notes, exchange)
@@ -111,6 +112,9 @@ class Saver:
         names = layouts.layout.names(draft.attempt, exchange.rank)
         drafted = job.drafted(store)
         transfer = Transfer(layouts.layout, tensors, self.arena, drafted, names, layouts.reuse, layouts.frozen)
+        if unnamed:
+            # The caller has not chosen an `overlap`, and may not know of it.
+            transfer.take_samples()
         index = Index([], [], snapshot.values, own, snapshot.generators, given=snapshot.given, notes=snapshot.notes)
         if exchange.rank == 0:
             index = msgspec.structs.replace(index, catalog=catalog, codecs=codecs)

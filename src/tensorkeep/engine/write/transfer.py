@@ -73,6 +73,9 @@ class Transfer:
         """For how long training's stream has waited for copies, on the device."""
         return self._staging.ordering.stalled
 
+    def take_samples(self) -> None:
+        self._staging.ordering.take_samples()
+
     def copy_eager(self) -> None:
         """On the training thread: copy what may change as soon as `save` returns."""
         blocks, staging, capacity = self._layout.blocks, self._staging, self._staging.capacity

@@ -25,12 +25,13 @@ _DATA = "__0_0.distcp"
 
 def without_entries(values: Tree, stored: Tree) -> Tree:
     """`set_state_dict` knows a parameter by its name in its module. `stored` has the modules that were left out too."""
-    prefixes = [f"{paths.dotted(keys)}." for keys, _ in names.state_dicts(stored)]
+    modules = {f"{paths.dotted(keys)}.": module for keys, module in names.state_dicts(stored)}
 
     def shorten(optimizer: Tree) -> Tree:
         members = parameters(optimizer)
-        for prefix in sorted(prefixes, key=len, reverse=True):
-            if all(type(name) is str and name.startswith(prefix) for name in members):
+        for prefix in sorted(modules, key=len, reverse=True):
+            # From `get_state_dict` they have no entry, and a module may have a child that is called like its entry.
+            if all(type(name) is str and name.startswith(prefix) and name not in modules[prefix] for name in members):
                 return rename_parameters(optimizer, {name: name.removeprefix(prefix) for name in members})
         return optimizer
 

@@ -19,6 +19,7 @@ from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 from tensorkeep.state.hub.derived import Derived
+from tensorkeep.state.match import all_values
 from tensorkeep.state.selection import Patterns, Selection
 from tensorkeep.storage.place import Location
 
@@ -71,13 +72,13 @@ class Export:
             write(draft, feed)
 
     def _select(self, source: Source) -> Tree:
-        stored, _ = self._selection.apply(source.tree())
+        stored, _ = self._selection.apply(all_values(source))
         self._selection.check_used(source.location)
         if not stored:
             raise MismatchError(f"Nothing in {source.location} is selected, so there is nothing to export.")
         own = [paths.join(k) for k, leaf in tree.leaves(stored) if any(s.rank is not None for s in tree.handles(leaf))]
         if own := own + [path for path in source.per_rank if tree.find(stored, paths.split(path))]:
-            log.warn(f"These differed between the ranks, and rank 0's are exported: {log.some(own, 5)}.")
+            log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(own, 5)}.")
         return stored
 
     def _plan(

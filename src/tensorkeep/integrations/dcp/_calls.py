@@ -1,8 +1,7 @@
 """`save`, `async_save` and `load`, with the signatures of DCP's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata
@@ -13,13 +12,14 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.format.manifest import Label
 from tensorkeep.integrations.dcp import _arguments, _folder, _loading, _names
 from tensorkeep.integrations.dcp._metadata import StoredMetadata
+from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Group, Ranks
-from tensorkeep.runtime.futures import Pending
+from tensorkeep.runtime import interrupts, log
 from tensorkeep.session.reader import nothing_at
 from tensorkeep.session.session import Session
 from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import fence, stepped, wrappers
-from tensorkeep.storage.place import Location
+from tensorkeep.storage.place import Location, Place
 
 stepped.track()
 
@@ -65,7 +65,9 @@ def save(
         >>> dcp.save({"model": model.state_dict()}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
-    return _save(state_dict, checkpoint_id, storage_writer, planner, use_collectives, ranks, blocking=True).result()
+    with interrupts.held(), ranks.exchange("save") as exchange:
+        state, folder = _to_save(state_dict, checkpoint_id, storage_writer, planner, use_collectives, exchange)
+    return _session(ranks).save(state, folder, Label, blocking=True, result=StoredMetadata).result()
 
 
 def async_save(
@@ -103,9 +105,10 @@ def async_save(
         >>> future = dcp.async_save({"model": model.state_dict()}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
-    with _telling(ranks, "save"):
+    with interrupts.held(), ranks.exchange("save") as exchange:
         wants_two = _arguments.wants_two_futures(async_stager, async_checkpointer_type)
-    future: Future[Any] = _save(state_dict, checkpoint_id, storage_writer, planner, use_collectives, ranks)
+        state, folder = _to_save(state_dict, checkpoint_id, storage_writer, planner, use_collectives, exchange)
+    future: Future[Any] = _session(ranks).save(state, folder, Label, result=StoredMetadata)
     return AsyncSaveResponse(_Staged(), future) if wants_two else future
 
 
@@ -140,7 +143,7 @@ def load(
         >>> dcp.load({"model": model}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
-    with _telling(ranks, "restore"):
+    with interrupts.held(), ranks.exchange("restore") as exchange:
         place = _arguments.place_to_read(checkpoint_id, storage_reader, planner)
         _check_is_dict(state_dict)
         wait_for_loose_saves()
@@ -151,6 +154,7 @@ def load(
         flatten, partial = (planner.flatten_state_dict, planner.allow_partial_load) if planner else (True, False)
         loading = _loading.Load(state, ranks, flatten=flatten, partial=partial)
         folder = _folder.to_read(place, is_leader=ranks.rank == 0)
+        _check_same_place(place, exchange)
     if _session(ranks).restore(loading.live, lambda: folder, view=loading.view) is None:
         raise nothing_at(place)
     loading.finish()
@@ -190,24 +194,22 @@ def load_state_dict(
     load(state_dict, storage_reader=storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
 
 
-def _save(
+def _to_save(
     state_dict: Mapping[str, Any],
     checkpoint_id: Location | None,
     writer: Any,
     planner: Any,
     use_collectives: bool,
-    ranks: Ranks,
-    blocking: bool = False,
-) -> Pending[Metadata]:
-    with _telling(ranks, "save"):
-        place = _arguments.place_to_write(checkpoint_id, writer, planner, use_collectives)
-        _check_is_dict(state_dict)
-        state = _unwrapped(state_dict)
-        # A load could not tell two values of one name apart.
-        _names.slots(state, flatten=True)
-        wait_for_loose_saves()
-    folder = _folder.MarkedFolder(place, overwrite=writer is None or writer.overwrite)
-    return _session(ranks).save(state, folder, Label, blocking=blocking, result=StoredMetadata)
+    exchange: Exchange,
+) -> tuple[dict[str, Any], _folder.MarkedFolder]:
+    place = _arguments.place_to_write(checkpoint_id, writer, planner, use_collectives)
+    _check_is_dict(state_dict)
+    state = _unwrapped(state_dict)
+    # A load could not tell two values of one name apart.
+    _names.slots(state, flatten=True)
+    wait_for_loose_saves()
+    _check_same_place(place, exchange)
+    return state, _folder.MarkedFolder(place, overwrite=writer is None or writer.overwrite)
 
 
 def _unwrapped(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -222,14 +224,17 @@ def _session(ranks: Ranks) -> Session:
     return _sessions[members]
 
 
-@contextmanager
-def _telling(ranks: Ranks, purpose: str) -> Iterator[None]:
-    """The other ranks must not wait for one that fails before its call has begun."""
-    try:
-        yield
-    except Exception as error:
-        ranks.exchange(purpose).leave(error)
-        raise
+def _check_same_place(place: Place, exchange: Exchange) -> None:
+    """With DCP each rank goes to its own path, and here the leader's would count for all."""
+
+    def decide(spellings: list[str]) -> None:
+        if len(distinct := list(dict.fromkeys(spellings))) > 1:
+            raise UnsupportedError(
+                f"The ranks have passed different paths: {log.some(distinct, 3)}. Pass the same on all, "
+                "or no_dist=True if each has a checkpoint of its own."
+            )
+
+    exchange.ask(place.spelling, decide)
 
 
 def _check_is_dict(state_dict: object) -> None:
