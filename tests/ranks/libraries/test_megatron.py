@@ -4,6 +4,7 @@ import itertools
 import warnings
 from argparse import Namespace
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -21,6 +22,11 @@ from tests.training import assert_same
 TP2, TP1, PP2 = (2, 1, 128), (1, 1, 64), (1, 2, 96)
 
 
+@cache
+def group(ranks):
+    return dist.new_group(ranks)
+
+
 def gpt(layout, seed, tied=False, **settings):
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda *_: None
     torch.Tensor.cuda = lambda tensor: tensor
@@ -31,7 +37,10 @@ def gpt(layout, seed, tied=False, **settings):
     from megatron.core.transformer import TransformerConfig
 
     tensor, pipeline, vocabulary = layout
-    parallel_state.destroy_model_parallel()
+    # Megatron makes dozens of groups each time, and gloo's threads would stay.
+    parallel_state.create_group = lambda ranks, **_: group(tuple(ranks))
+    with mock.patch.object(dist, "destroy_process_group"):
+        parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(tensor, pipeline)
     torch.manual_seed(seed)
     config = TransformerConfig(
