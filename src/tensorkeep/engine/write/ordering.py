@@ -101,4 +101,7 @@ class Ordering:
 
 
 def _sample(tensor: torch.Tensor) -> int:
-    return memory.fingerprint(memory.sample(tensor))
+    if (data := memory.bytes_of(tensor)) is None:
+        return memory.fingerprint(memory.sample(tensor))
+    # Several times as quick, and training waits for this. An odd step comes to every byte of a float.
+    return hash(bytes(data[:: len(data) // 64 | 1]))
