@@ -16,7 +16,6 @@ from tensorkeep.format.notes import Note
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 
-_TRAINER_STATE = "trainer_state.json"
 _LIGHTNING = {"state_dict": "model", "optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 
 
@@ -71,19 +70,19 @@ def _lightning(values: Tree) -> Tree:
 
 
 def _folder(folder: ForeignFolder) -> Contents:
-    if megatron.is_megatron(folder.listing):
-        values = megatron.read(folder)
-        return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor))
     if locate.is_dcp(folder.listing):
         written = dcp.read(folder)
-        return replace(_from_values("dcp", written, folder), as_written=written)
+        if not megatron.is_megatron(folder.listing):
+            return replace(_from_values("dcp", written, folder), as_written=written)
+        values = megatron.read(folder, written)
+        return Contents("megatron", values, tensors.number(values.get("iteration"), folder.cursor), as_written=written)
     entries, step = _deepspeed(folder)
     tool = "deepspeed" if entries else "accelerate" if "random_states_0.pkl" in folder.listing.files else "transformers"
     for entry, match in _components(folder).items():
         if entry not in entries:
             entries[entry] = _component(folder, match)
-    if _TRAINER_STATE in folder.listing.files:
-        with folder.text(_TRAINER_STATE) as text:
+    if locate.TRAINER_STATE in folder.listing.files:
+        with folder.text(locate.TRAINER_STATE) as text:
             # Its logs may hold NaN, which only Python's own parser takes.
             step = msgspec.convert(json.loads(text)["global_step"], Count, strict=False)
     note = hub.describe(folder, entries) if tool == "transformers" else None

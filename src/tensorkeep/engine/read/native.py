@@ -40,7 +40,7 @@ class NativeSource:
 
     def __init__(self, store: Readable, described: Manifest) -> None:
         self.location, self.ranks, self.per_rank = store.location, len(described.indexes), described.per_rank
-        self._store, self._manifest = store, described
+        self.store, self._manifest = store, described
         self.attempt, self.is_standalone = described.attempt, described.standalone
         self._indexes: dict[int, Index] = {}
         # By rank: its index, or the part of it that another rank has passed on.
@@ -77,7 +77,7 @@ class NativeSource:
     def _load(self, rank: int) -> None:
         name = manifest.index_name(self._manifest.attempt, rank)
         with self._present(name):
-            data = self._store.get(name, METADATA_LIMIT)
+            data = self.store.get(name, METADATA_LIMIT)
         found = index.decode(data, self._manifest.indexes[rank], self.ranks, self._where(name))
         self._enter(rank, found)
         self._indexes[rank] = found
@@ -240,10 +240,10 @@ class NativeSource:
 
     def _open(self, name: str) -> Reader:
         file = self._files[name]
-        if name in self._checked and isinstance(self._store, Reopenable):
-            return self._store.reopen(name, file.size)
+        if name in self._checked and isinstance(self.store, Reopenable):
+            return self.store.reopen(name, file.size)
         with self._present(name):
-            reader = self._store.open(name)
+            reader = self.store.open(name)
             try:
                 if reader.size != file.size:
                     raise CorruptError(f"{self._where(name)} is damaged: it has {reader.size} bytes, not {file.size}")
@@ -284,7 +284,7 @@ class NativeSource:
 
         # A store may find out only now that a file is gone.
         with self._present("a data file"):
-            spans.read(self.plan(reads), self._open, on_damage, self._store.threads)
+            spans.read(self.plan(reads), self._open, on_damage, self.store.threads)
 
     def verify(self, progress: Callable[[int], None]) -> list[str]:
         """Check every byte. Returns a line for each piece of damage."""
@@ -308,9 +308,7 @@ class NativeSource:
                 for name, wanted in by_file.items():
                     with noting():
                         self._open(name).close()
-                        spans.read(
-                            spans.join(name, wanted, self._span), self._open, note, self._store.threads, progress
-                        )
+                        spans.read(spans.join(name, wanted, self._span), self._open, note, self.store.threads, progress)
                 self.tree(rank)
                 self.generators(rank)
                 self.given(rank)

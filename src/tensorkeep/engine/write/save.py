@@ -90,9 +90,13 @@ class Saver:
         """Take the snapshot. Returns the rest of the save, which ends `job` and gives the committed checkpoint."""
         self._has_ended = job.has_ended
         with collector.paused():
+            unnamed = self.options.unnamed()
             if not isinstance(state, Snapshot):
-                state = capture(state, self.options.overlap, self.options.rng, self._leaves, self.options.unnamed())
+                state = capture(state, self.options.overlap, self.options.rng, self._leaves, unnamed)
             staged = self._plan(job, state, label)
+            if unnamed:
+                # The caller has not chosen an `overlap`, and may not know of it.
+                staged.transfer.take_samples()
             # It holds temporaries, which a device needs back as soon as they are copied.
             del state
             job.take_snapshot(staged)
