@@ -117,10 +117,12 @@ class Session:
         observer.current.restored(source.place.spelling, reader, inexact)
         return outcome
 
-    def clear_the_way(self) -> None:
+    def clear_the_way(self, patience: float) -> None:
         """Before a rescue, on its thread: wait for the saves that write, and call off one that waits for a rank."""
         for job in self._resources.get().jobs.copy():
-            job.call_off()
+            while not job.call_off(patience):
+                if not self.tracker.is_busy and not job.has_ended.is_set():
+                    raise CheckpointError("training is stuck inside save(), which holds the root")
 
     def rescue(self, snapshot: Snapshot, step: int, destination: Destination, ranks: Ranks) -> None:
         """Save on the calling thread, which need not be the session's."""

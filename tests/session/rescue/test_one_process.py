@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import tensorkeep as tk
 from tensorkeep.engine.write.transfer import Transfer
 from tensorkeep.session import stuck
+from tensorkeep.session.rescue import rescuer
 from tests.children import PATIENCE, child, in_child, receive
 from tests.roots import contents, steps
 from tests.session.rescue.parts import Boom, failing, logged
@@ -290,6 +291,20 @@ def test_a_run_that_is_stuck_at_sigterm_is_rescued_or_ends(root, hang, in_step, 
         assert process.exitcode == 143
         assert leaves_by is None or receive(pipe) == leaves_by
     assert (steps(root) if root.exists() else []) == ([] if in_step else [3])
+
+
+def test_a_run_that_is_stuck_inside_a_save_ends_at_sigterm(root):
+    def work(pipe):
+        stuck.PATIENCE = stuck._LAST_WORDS = rescuer._CATCH_UP = 0.2
+        Transfer.copy_eager = lambda _: pipe.send("stuck") or freeze()
+        with tk.Checkpointer(root, state := make_state(), every=3, rescue=True) as ckpt:
+            advance(ckpt, state, 3)
+
+    with child(work) as (process, pipe):
+        receive(pipe)
+        os.kill(process.pid, signal.SIGTERM)
+        process.join(PATIENCE / 2)
+        assert process.exitcode == 143
 
 
 def test_a_slow_run_whose_rescue_is_refused_reaches_its_last_save(root, monkeypatch):

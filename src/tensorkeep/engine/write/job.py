@@ -140,12 +140,11 @@ class Job:
             self._has_begun = True
         return *self._target.begin(label), self._target.previous()
 
-    def call_off(self) -> None:
-        """On any thread: return once this save has no use for the target."""
+    def call_off(self, seconds: float) -> bool:
+        """On any thread: whether this save has no more use for the target, after a wait of up to `seconds`."""
         with self._preparing:
             self._is_off = True
-        if self._has_begun:
-            self.has_ended.wait()
+        return not self._has_begun or self.has_ended.wait(seconds)
 
     def drafted(self, store: Writable) -> Writable:
         """`store`, for the writers of data. In a bucket their first file waits for the draft, and training does not."""

@@ -166,7 +166,7 @@ class Rescuer:
     def note_step(self) -> None:
         while self._owner.is_here:
             with self._fence:
-                if not self._is_fenced:
+                if not self._is_fenced or self._has_ended.is_set():
                     self.has_stepped = self._sees_steps = True
                     if self._marks and (mark := self._marks[-1].mark).is_before_step:
                         self._marking.note_step(mark)
@@ -195,12 +195,7 @@ class Rescuer:
     def _give_up(self, why: str) -> None:
         if not self._has_ended.is_set():
             log.logger.warning("No rescue: %s.", why)
-            self._end()
-
-    def _end(self) -> None:
-        with self._fence:
             self._has_ended.set()
-            self._is_fenced = False
 
     def _run(self, wanted: Key | None) -> None:
         try:
@@ -208,7 +203,7 @@ class Rescuer:
         except BaseException as error:
             self._give_up(_text(error))
         finally:
-            self._end()
+            self._has_ended.set()
 
     def _rescue(self, wanted: Key | None) -> None:
         alarm, everyone = self._alarm, self._ranks.members
@@ -240,7 +235,7 @@ class Rescuer:
             if key is not None:
                 (left,) = [left for left in good if left.key == key]
                 if exchange.rank == 0:
-                    self._session.clear_the_way()
+                    self._session.clear_the_way(_CATCH_UP / 2)
                 destination = self._destination(key[0], left.extra, lost, exchange.rank == 0)
                 with _aside(left.mark):
                     snapshot = left.mark.snapshot()
@@ -271,8 +266,10 @@ class Rescuer:
             deadline = time.monotonic() + (_CATCH_UP if wanted else _CATCH_UP / 2)
             while not is_there() and time.monotonic() < deadline:
                 time.sleep(0.005)
-            with self._fence:
-                self._is_fenced = not self._has_ended.is_set()
+            if not self._fence.acquire(timeout=_CATCH_UP / 2):
+                return [], STEPPED
+            self._is_fenced = True
+            self._fence.release()
             if not (marks := self._marks):
                 return [], self._unmarked
             with _aside(marks[-1].mark):
