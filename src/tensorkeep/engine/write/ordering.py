@@ -76,8 +76,8 @@ class Ordering:
                 self._threads.fail(
                     CheckpointError(
                         f"{self._parts[at].name} was changed outside its optimizer's step() while it was being "
-                        "saved, so this save is given up. Always wait for the save first, or where there is that "
-                        'option, pass overlap="none" to copy everything at once.'
+                        'saved, so this save is given up. Pass overlap="none" to copy everything at once. Where there '
+                        "is no such option, wait for the save before the change."
                     )
                 )
                 return
