@@ -77,7 +77,7 @@ class Ordering:
                     CheckpointError(
                         f"{self._parts[at].name} was changed outside its optimizer's step() while it was being "
                         'saved, so this save is given up. Pass overlap="none" to copy everything at once. Where there '
-                        "is no such option, wait for the save before the change."
+                        "is no such option, wait for the save first."
                     )
                 )
                 return
