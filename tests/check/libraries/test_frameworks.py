@@ -17,6 +17,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 # The stop, and the steps after it.
 FORKED = {"accelerate_training.py": (10, 20), "deepspeed_zero.py": (10, 10), "lightning_training.py": (16, 20)}
 ON_A_MODEL = {"fsdp2.py", "lora_finetuning.py"}
+# It trains nothing: fsdp2.py imports it.
+MODULES = {"restarts.py"}
 TRAIN = ["python", "train.py", "run"]
 
 
@@ -33,7 +35,7 @@ def as_one_rank(monkeypatch):
         monkeypatch.setenv(name, str(value))
 
 
-@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - ON_A_MODEL))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - ON_A_MODEL - MODULES))
 def test_an_example_passes(name, forked, request):
     if name == "deepspeed_zero.py":
         if not importlib.util.find_spec("deepspeed"):
