@@ -82,6 +82,7 @@ int64_t sim_unregister(uintptr_t at) {
 int64_t sim_allocated() { return allocated; }
 
 void sim_break() {
+  std::unique_lock stopped(is_running);
   Lock lock(state);
   failure = "an illegal memory access";
 }

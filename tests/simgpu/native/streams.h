@@ -7,6 +7,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <shared_mutex>
 #include <thread>
 
 namespace {
@@ -33,6 +34,8 @@ std::atomic<bool> has_context[DEVICES];
 std::mutex state;
 // Once a kernel has failed, every later call does, as after an illegal access.
 std::string failure;
+// Shared by the copies that are under way, which end before a failure is made.
+std::shared_mutex is_running;
 // What a failed call of the runtime leaves for the next launch of its thread to raise.
 thread_local bool has_last_error = false;
 thread_local DeviceIndex current_device = 0;
@@ -83,7 +86,7 @@ struct Queue {
         task();
       } catch (const std::exception& e) {
         Lock l(state);
-        failure = e.what();
+        if (failure.empty()) failure = e.what();
       }
       task = nullptr;
       lock.lock();

@@ -80,6 +80,9 @@ Tensor& copy_(Tensor& self, const Tensor& given, bool non_blocking) {
   auto task = [](Tensor to, Tensor from, int knob) -> Task {
     return [=] {
       nap(knobs[knob]);
+      // A device that has failed runs nothing more, so the host may free what was being copied.
+      std::shared_lock running(is_running);
+      check_device();
       to.copy_(from);
     };
   };
