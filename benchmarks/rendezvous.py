@@ -1,4 +1,4 @@
-"""The agreement of a save and the flags of `maybe_save`, against a real TCPStore, with up to 10,000 light clients.
+"""The agreement of a save and the flags of `maybe_save`, against a real TCPStore, with thousands of light clients.
 
 A light client is a thread that runs the real plan, job and pacer on ten small tensors, one of which differs by rank,
 and writes no file. All clients share this machine's cores, so the wall time is mostly theirs. On a cluster they work
@@ -173,7 +173,7 @@ def measure(size, rounds, delay):
 
 def main(argv):
     parser = options.parser(__doc__, rounds=1)
-    parser.add_argument("--ranks", type=options.positive, nargs="+", default=[100, 1_000, 10_000])
+    parser.add_argument("--ranks", type=options.positive, nargs="+", default=[100, 1_000, 3_000])
     parser.add_argument("--late", type=float, default=35, help="seconds by which one rank is late (default: 35)")
     args = parser.parse_args(argv)
     sizes, delay = ([20], 0.5) if args.tiny else (args.ranks, args.late)
