@@ -83,6 +83,6 @@ class Cluster:
         copies = self.lacking(folder, data)
         self.helper.do("call", "fetch", {node: (folder, data, holders) for node, holders in copies.items()})
         # A node's own commit would do this too late: by then another may have its manifest.
-        self.call("sync_way")
+        self.call("sync_way", folder)
         self.before_commit()
         self.call("commit", folder, data)

@@ -117,8 +117,8 @@ class NodeFolder:
         if (store := self._child(folder)).list().files:
             store.sync()
 
-    def sync_way(self) -> None:
-        self._root.sync_way()
+    def sync_way(self, folder: str) -> None:
+        self._root.child(folder).sync_way()
 
     def delete(self, folder: str | None, names: tuple[str, ...]) -> None:
         with self._changing:
