@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 
 Keys = tuple[Hashable, ...]
 
@@ -112,3 +112,8 @@ class PatternSet:
             candidates = [pattern for start in starts for pattern in self._at_start.get(start, ())]
             candidates += [pattern for piece in pieces for pattern in self._within.get(piece, ())]
         return [pattern for pattern in candidates if pattern.covers(path)]
+
+
+def is_within(keys: Keys, places: Container[Keys]) -> bool:
+    """Whether `keys` is one of `places`, or below one."""
+    return any(keys[:depth] in places for depth in range(len(keys) + 1))

@@ -142,7 +142,7 @@ class Matching:
         return stored if own is HOLE else own
 
     def is_per_rank(self, keys: Keys) -> bool:
-        return bool(self.per_rank) and any(keys[:depth] in self.per_rank for depth in range(len(keys) + 1))
+        return bool(self.per_rank) and paths.is_within(keys, self.per_rank)
 
     def by_rank(self, live: Tree, own: Tree, keys: Keys) -> Tree:
         """`own`, with the values under keys such as `dp_rank_1` that `live` has, whichever rank stored them."""

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tensorkeep.compat import modules, optimizers, sharding
-from tensorkeep.format import values
+from tensorkeep.format import paths, values
 from tensorkeep.format.paths import Keys
 from tensorkeep.state import wrappers
 from tensorkeep.state.capture import Capture
@@ -39,9 +39,9 @@ class Steady:
         self._tables: list[dict[Any, Any]] = []
         self._optimizers: list[Optimizer] = []
         is_plain = not (survey.substitutes or survey.implied or survey.masters)
-        own = [keys for keys, entry in survey.entries if isinstance(entry, wrappers.PerRank)]
+        own = {keys for keys, entry in survey.entries if isinstance(entry, wrappers.PerRank)}
         for keys, entry in survey.entries:
-            may_keep = is_plain and not any(keys[: len(above)] == above for above in own)
+            may_keep = is_plain and not paths.is_within(keys, own)
             if isinstance(entry, nn.Module):
                 self._add_module(entry, keys, may_keep)
             elif may_keep and type(kind_of(entry)) is OptimizerKind:
