@@ -14,7 +14,16 @@ _EXTRAS = {
 
 
 class CheckpointError(Exception):
-    """The base of every tensorkeep error."""
+    """The base of every tensorkeep error. Each names the path, file or rank that is at fault.
+
+    A bad argument is a plain `ValueError` or `TypeError` instead.
+
+    Examples:
+        >>> try:
+        ...     tk.load("nowhere")
+        ... except tk.CheckpointError as error:
+        ...     print(error)
+    """
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
@@ -30,7 +39,10 @@ class MismatchError(CheckpointError, ValueError):
 
 
 class UnsupportedError(CheckpointError, TypeError):
-    """A value cannot be stored, or a checkpoint needs a newer tensorkeep."""
+    """A value cannot be stored, a checkpoint needs a newer tensorkeep, or an extra is not installed.
+
+    The error for a missing extra is also a `ModuleNotFoundError`, and gives the install command.
+    """
 
 
 class MissingExtraError(ModuleNotFoundError, UnsupportedError):
@@ -38,7 +50,7 @@ class MissingExtraError(ModuleNotFoundError, UnsupportedError):
 
 
 class StorageError(CheckpointError, OSError):
-    """The store refused or failed: no space, no permission, another writer."""
+    """The store refused or failed: it is full or down, a permission is lacking, or the root has another writer."""
 
 
 class RankError(CheckpointError):
@@ -48,13 +60,27 @@ class RankError(CheckpointError):
 class CheckpointWarning(UserWarning):
     """The category of every tensorkeep warning. It points at the line that called tensorkeep.
 
-    Example:
+    If logging is set up, warnings also go to the `tensorkeep` logger. Each save and restore logs one INFO line there.
+
+    Examples:
+        >>> import warnings
         >>> warnings.simplefilter("error", tk.CheckpointWarning)
     """
 
 
 class Preempted(SystemExit):
-    """A preemption signal came and its checkpoint is durable. Uncaught, the process exits with 143."""
+    """A preemption signal came and its checkpoint is durable. Uncaught, the process exits with 143.
+
+    Args:
+        step: The step that was saved. It is also the attribute `step`.
+
+    Examples:
+        >>> try:
+        ...     ckpt.maybe_save(step)
+        ... except tk.Preempted as stop:
+        ...     print(f"Saved step {stop.step}")
+        ...     raise
+    """
 
     def __init__(self, step: int | None = None) -> None:
         super().__init__(143)

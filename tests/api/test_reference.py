@@ -28,7 +28,7 @@ def test_every_public_docstring_has_each_argument_and_an_example(name):
     for thing in public(importlib.import_module(name)):
         arguments = set() if thing is tk.Checkpoint else set(inspect.signature(thing).parameters) - {"self"}
         assert arguments <= set(re.findall(r"^ +\**(\w+): ", thing.__doc__, re.MULTILINE)), thing
-        assert "Example:" in thing.__doc__ or thing is tk.Checkpoint.keys, thing
+        assert re.search(r"Examples?:", thing.__doc__) or thing is tk.Checkpoint.keys, thing
 
 
 def test_a_warning_points_at_the_callers_line_also_from_the_background(root):

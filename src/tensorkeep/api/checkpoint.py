@@ -23,7 +23,7 @@ class Checkpoint:
         tag: The tag that it was saved with, or `None`.
         metrics: The metrics that it was saved with.
 
-    Example:
+    Examples:
         >>> checkpoint = tk.open("runs/gpt2")
         >>> checkpoint.step, checkpoint["model/head.bias"].shape
     """
@@ -80,18 +80,19 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Restored:
-    """What a restore did. It is falsy, with step 0, only when there was no checkpoint.
+    """What a restore did. It is falsy, with step 0, only when the root had no checkpoint.
 
     Attributes:
         step: The step to go on from.
         checkpoint: The checkpoint that was restored.
-        missing: The paths that the state has and the checkpoint lacks.
-        unexpected: The paths that are stored in an entry of the state, which does not have them.
-        skipped: The paths that `only` or `skip` left out, or that are stored beside the state's entries.
-        inexact: The paths that were restored, but from which the run cannot continue bit for bit.
+        missing: The paths that the state has and the checkpoint lacks. In a strict restore they are an error.
+        unexpected: The paths that are stored within a module, optimizer or dataclass of the state, which does not have
+            them. In a strict restore they are an error.
+        skipped: The paths that `only` or `skip` left out, and stored entries that the state does not name.
+        inexact: The paths that were restored, but from which the run cannot continue bit for bit. A warning says why.
         changed: The paths in a `tk.Config` at which the stored value is not the live one.
 
-    Example:
+    Examples:
         >>> restored = ckpt.restore(strict=False)
         >>> print(restored.step, restored.missing)
     """

@@ -42,41 +42,71 @@ class Checkpointer:
     """Saves a training run's state as it goes, prunes old checkpoints, and restores the state in the next run.
 
     With a process group, every rank makes one and makes the same calls on it. Call it from one thread at a time.
-    Saves finish on threads of their own.
+
+    The first save takes the root's lock and clears what killed saves have left. Of two writers in one root, one gets a
+    `StorageError`. Restoring needs no lock.
+
+    In a notebook, a cell may make its `Checkpointer` again while the old one lives. The new one waits for the old one's
+    save, and closes the old one at its own first save. An old one that is inside a `with` block, or that saves from
+    another thread, is not closed. The new one is then a second writer.
+
+    A save takes no longer in a local root of thousands of checkpoints, unless `keep` itself counts thousands. But a
+    restore, a run's first save, and each save of an integration or of `store_experts` read every manifest, and each
+    save to an object store lists the root. If you move a checkpoint into a root of more than 128 while the run goes on,
+    it may be noticed only some saves later.
 
     Args:
         root: The folder or URL that holds the run's checkpoints.
         state: A dict, nested at will, of modules, optimizers, objects with `state_dict` and `load_state_dict`, tensors
             and plain values. It is held by reference: a restore fills its objects in place and updates its dicts.
-        keep: Which checkpoints stay: a number, `tk.Last`, `tk.Best`, `tk.MultipleOf`, or a list of them. By default
-            all. The newest, the newest without NaN, and tagged ones always stay.
-        every: When `maybe_save` saves: a number of steps, a duration such as `"10min"` or a `timedelta`, or `"auto"`
-            for under 1% of the time. It also makes SIGTERM and SIGUSR1 lead to a last save.
-        overlap: What is copied after `save` has returned: `"none"`, `"optimizer"` for the optimizers' state, or
-            `"all"` for their parameters too. You promise to change those only through `step()`.
-        rng: Save and restore the global generators of Python, NumPy and torch.
-        start_over: Allow a first save, with no `restore` before it, into a root that has checkpoints.
-        staging_limit: The most bytes of host memory for a snapshot. Past it, training waits for the store.
+            Values that cannot be stored get a warning here, and an error if they are still there at a save. What a
+            module or a `state_dict()` holds is first seen by the save.
+        keep: Which checkpoints stay: a number, `tk.Last`, `tk.Best`, `tk.MultipleOf`, or a list of them, whose union
+            stays. By default all stay. The newest, the newest without NaN, and tagged ones always do. One that this
+            run's `restore` has found damaged does not count. Pruning follows a commit, so the root needs room for one
+            checkpoint more than it keeps.
+        every: When `maybe_save` saves. It also makes SIGTERM and SIGUSR1 lead to a last save.
+
+            - A number, such as `500`: when the step reaches or passes a multiple of it.
+            - A `timedelta`, or text such as `"90s"`, `"10min"` or `"1h 30m"`: that long after the last save or
+              restore, once no save is in flight. The units are `ms`, `s`, `m`, `h` and `d`, and may be spelled out.
+            - `"auto"`: at the first call, and then as often as keeps saves under 1% of the time.
+        overlap: What is copied after `save` has returned. You promise to change those tensors only through `step()`.
+            If the copy is unfinished, the next `step()` of any optimizer that has them waits for it, before your own
+            step hooks run.
+
+            - `"optimizer"`: the state of `torch.optim`'s optimizers.
+            - `"all"`: also the parameters that those optimizers own.
+            - `"none"`: nothing.
+        rng: Save and restore each rank's global generators of Python, NumPy and torch.
+        start_over: Allow a first save, with no `restore` before it, into a root that has checkpoints. `keep` may then
+            prune the old run.
+        staging_limit: The most bytes of host memory for snapshots. By default a snapshot is a whole copy of the state.
+            Past the limit, `save` and the next `step()` wait for the store. Less than 128 KiB counts as 128 KiB.
         compress: Compress the tensors, without loss.
-        reuse: Share the files of unchanged tensors with the checkpoint before.
-        codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`.
-        group: The process group that takes part, or `"self"` for this process alone. By default all ranks.
-        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        reuse: Share the files of unchanged tensors with the checkpoint before. Damage to such a file hits every
+            checkpoint that shares it, so pass `False` for independent copies.
+        codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`. The codecs are `"float16"`,
+            `"meanstd_float16"` and `"quantile_8bit"`. The first pattern that covers a tensor counts.
+        group: The process group that takes part, or `"self"` for this process alone. By default all ranks take part.
+        timeout: How long each wait for another rank may take, in seconds or as a `timedelta`.
         mirror: A second root, which is filled in the background and read when it has the newest checkpoint.
         replicas: If `root` is on each node's own disk: how many other nodes keep a copy of each file.
         storage_options: Settings of the object store or peer, if `root` or `mirror` is a URL.
-        rescue: When an exception leaves the `with` block, or a rank fails, dies or is stuck at SIGTERM: save the step
-            of the last `maybe_save` from memory, unless the next optimizer step has begun. It handles signals too.
+        rescue: Save the step of the last `maybe_save` from memory when an exception leaves the `with` block, or when a
+            rank fails, dies or is stuck at SIGTERM. There is no rescue once the next optimizer step has begun. Like
+            `every`, it makes SIGTERM and SIGUSR1 lead to a last save.
 
     Raises:
         TypeError: `state` is no dict, or `root` is no path.
         ValueError: An option is not understood.
 
-    Example:
+    Examples:
         >>> with tk.Checkpointer("runs/gpt2", {"model": model, "optim": optim}, every="10min", keep=3) as ckpt:
-        ...     for step in range(ckpt.restore().step + 1, 10_001):
+        ...     for step in range(ckpt.restore().step + 1, steps + 1):
         ...         train_step()
         ...         ckpt.maybe_save(step)
+        ...     ckpt.save(steps)
     """
 
     def __init__(
@@ -154,7 +184,7 @@ class Checkpointer:
         Raises:
             ValueError: Another object has one of the names.
 
-        Example:
+        Examples:
             >>> ckpt.register(ema=ema)
         """
         if taken := [name for name, entry in entries.items() if self._state.get(name, entry) is not entry]:
@@ -168,12 +198,21 @@ class Checkpointer:
     def save(
         self, step: int | None = None, *, tag: str | None = None, metrics: Mapping[str, Any] | None = None
     ) -> Pending[Checkpoint]:
-        """Take a snapshot and return. The checkpoint is written in the background, after the one before.
+        """Take a snapshot and return. The checkpoint is written in the background.
+
+        One save is in flight at a time, so this call first waits for the save before. A normal exit of the program
+        finishes the save in flight. A save from an `atexit` handler returns once it is durable.
+
+        A failure in the background is logged at once and reaches the future. It is raised once: by the future's
+        `result()`, or else by the next `save`, `restore`, `wait` or `close`. If you have looked at the future's
+        `exception()`, only `wait` and `close` still raise it.
 
         Args:
-            step: The checkpoint's number. By default the one after the highest in the root. Saving a step again
-                replaces it atomically.
-            tag: A name to restore it by. A tagged checkpoint is never pruned.
+            step: The checkpoint's number. By default it is the one after the highest in the root, or 0. Saving a step
+                again replaces it atomically, even if the new state has NaN. The step keeps its tag and its metrics
+                unless it gets others. A metric that `keep` ranks by stays until it gets a new value.
+            tag: A name to restore it by. A tagged checkpoint is never pruned. If several have one tag, the tag names
+                the newest.
             metrics: Numbers, or tensors of one element, by name. `tk.Best` goes by them.
 
         Returns:
@@ -181,13 +220,14 @@ class Checkpointer:
             checkpoint is durable and the root is pruned.
 
         Raises:
-            UnsupportedError: A value cannot be stored.
+            UnsupportedError: Values cannot be stored. The error lists them all.
             StorageError: The root has another writer, or the save before this one has failed.
             RankError: Another rank failed, disagreed or did not answer.
             CheckpointError: The root has an earlier run's checkpoints, and `restore` has not been called.
 
-        Example:
-            >>> ckpt.save(step, metrics={"loss": loss})
+        Examples:
+            >>> ckpt.save(step, metrics={"val_loss": 0.25})
+            >>> checkpoint = ckpt.save(step, tag="final").result()
         """
         self._check_open()
         if self._rescuer:
@@ -205,14 +245,14 @@ class Checkpointer:
         return future
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, Any] | None = None) -> Pending[Checkpoint] | None:
-        """Save if `every` says so. After a preemption signal: save, wait, and end the run.
+        """Save if `every` says so. Call it after each optimizer step.
 
-        Call it after each optimizer step. A call that does not save costs microseconds, or with `rescue` about a
-        millisecond.
+        After SIGTERM or SIGUSR1 it saves, waits, and ends the run. That save is tried even if an earlier one has
+        failed. With `rescue`, each call also marks the step that a rescue would save.
 
         Args:
             step: The number of steps that are done.
-            metrics: As for `save`. They are looked at only if this call saves.
+            metrics: As for `save`.
 
         Returns:
             The future of `save`, or `None` if no save was due.
@@ -221,7 +261,7 @@ class Checkpointer:
             Preempted: SIGTERM or SIGUSR1 has come, and this step is durable. It is a `SystemExit` with code 143.
             CheckpointError: As for `save`.
 
-        Example:
+        Examples:
             >>> ckpt.maybe_save(step)
         """
         self._check_open()
@@ -259,30 +299,47 @@ class Checkpointer:
         map_location: MapLocation = None,
         resize: Patterns = None,
     ) -> Restored:
-        """Restore the newest good checkpoint into the state. One that is damaged or has NaN is passed over.
+        """Restore the newest good checkpoint into the state.
+
+        Newest means last committed, which need not be the highest step. A checkpoint that is damaged, or that has NaN
+        or infinity in its parameters, is passed over with a warning. If all undamaged ones have NaN, the newest of
+        those is taken, with a warning.
+
+        A restore never returns a mixture of two checkpoints. Suppose that it meets damage halfway, and that the older
+        checkpoint cannot replace all that has been written. It then raises a `CorruptError` that names both causes.
+
+        A folder that has its data but no `manifest.json` is no checkpoint, since a power loss just before a commit
+        leaves the same. A warning names it, and the restore goes on to the others or starts fresh. Its files stay
+        until you delete them.
 
         Args:
-            which: A step, a tag or a `tk.Best`, to restore that checkpoint and no other.
-            strict: With `False`, missing and unexpected paths are listed in the result instead of being an error.
-            only: Restore only the paths that these patterns cover, such as `"model/encoder.*"`.
-            skip: Leave the paths that these patterns cover as they are.
-            rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
-            map_location: The device of the tensors that have no live one to go into.
-            resize: The tensors that these patterns cover may have other sizes, such as a vocabulary that has grown.
-                The overlap is restored, and the rest stays as it is.
+            which: A step, a tag or a `tk.Best`. The checkpoint that it names is never swapped for another.
+            strict: With `False`, missing and unexpected paths are listed in the result instead of being an error. What
+                is not stored keeps its live value, and what is not wanted is not read.
+            only: A pattern, such as `"model/encoder.*"`, or a list of them. Only the paths that they cover are
+                restored. Patterns speak of the paths after renaming.
+            skip: A pattern or a list of them. The paths that they cover stay as they are.
+            rename: A dict from stored prefixes to live ones, or a function from a stored path to a live one. The
+                longest prefix counts, and it ends with a whole name: `"model/fc1"` leaves `model/fc10.weight` alone.
+            map_location: Where new tensors go, such as optimizer state: a device, `"cpu"`, or `"on_device"`. The last
+                is the default, and puts them beside their parameter. Live tensors stay where they are.
+            resize: A pattern or a list of them. The tensors that they cover may have other sizes, as when a vocabulary
+                has grown. The overlap is restored, and the rest stays as it is.
 
         Returns:
-            What was restored. It is falsy, with step 0, if the root has no checkpoint.
+            What was restored. It is falsy, with step 0, only if the root has no checkpoint.
 
         Raises:
             NotFoundError: No checkpoint fits `which`.
             MismatchError: The checkpoint does not fit the state. Nothing has been changed.
-            CorruptError: Every checkpoint that could be taken is damaged. The live state may be partly overwritten.
+            CorruptError: Every checkpoint that could be taken is damaged. Damage is found only on the way, so the live
+                state may be partly overwritten.
             StorageError: The store cannot be read.
             RankError: Another rank failed or did not answer.
 
-        Example:
+        Examples:
             >>> step = ckpt.restore().step
+            >>> ckpt.restore(tk.Best("val_loss", "min"), only="model")
         """
         self._check_open()
         if self._rescuer:
@@ -312,21 +369,22 @@ class Checkpointer:
         Raises:
             CheckpointError: That save has failed, and its error has not been raised before.
 
-        Example:
+        Examples:
             >>> ckpt.save(step)
             >>> ckpt.wait()
         """
         self._session.wait()
 
     def close(self) -> None:
-        """Like `wait`, and wait for the mirror. Then give back the lock, the staging memory and the signal handlers.
+        """Wait for the save in flight and the mirror. Then give back the lock, the memory and the signal handlers.
 
-        Leaving a `with` block calls this. With `rescue`, a call while an exception is handled begins with the rescue.
+        Leaving a `with` block calls this. It does not save the end of the run: call `save` for that. With `rescue`, a
+        call while an exception is being handled begins with the rescue.
 
         Raises:
             CheckpointError: The last save has failed, or the mirror could not take it.
 
-        Example:
+        Examples:
             >>> ckpt.close()
         """
         self._close(None, sys.exception())

@@ -45,11 +45,12 @@ def export(
     Args:
         source: One checkpoint, or a root for its newest good one. It may be another tool's.
         path: The local file to write, or for `"hf"`, `"peft"` and `"dcp"` the folder.
-        to: `"safetensors"`, `"hf"`, `"peft"`, `"torch"` or `"dcp"`.
+        to: `"hf"` or `"peft"` for a folder that `from_pretrained` opens, `"safetensors"` for one file of tensors,
+            `"torch"` for one that `torch.load` opens, or `"dcp"` for a folder of `torch.distributed.checkpoint`.
         only: Write only the paths that these patterns cover.
         skip: Leave out the paths that these patterns cover.
         dtype: Cast floating-point tensors, but not an optimizer's, such as to `torch.bfloat16`.
-        max_shard_size: For `"hf"`: the most bytes in one file, such as `"5GB"`.
+        max_shard_size: For `"hf"`: the most bytes in one file. The default is `"5GB"`.
         config: For `"hf"`: the `config.json` to put beside the weights, in place of the one that was saved.
         force: Replace what is at `path`.
         storage_options: Settings of the object store or peer, if `source` is a URL.
@@ -62,7 +63,7 @@ def export(
         UnsupportedError: The format cannot hold a value, or `path` is not local.
         StorageError: Something is at `path` and `force` is not set, or the disk refused.
 
-    Example:
+    Examples:
         >>> tk.export("runs/gpt2", "model.safetensors", to="safetensors", only="model")
     """
     job = Export(to, only, skip, dtype, max_shard_size, config, force)

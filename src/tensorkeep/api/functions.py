@@ -84,7 +84,9 @@ def save(
     timeout: float | timedelta = 600,
     storage_options: StorageOptions = None,
 ) -> Checkpoint | Pending[Checkpoint]:
-    """Save one checkpoint, in place of one that is there, atomically. The global generators are not saved.
+    """Save one checkpoint to a folder. A checkpoint that is there is replaced atomically.
+
+    It holds just what it is given. Unlike a `Checkpointer`, this does not save the global generators.
 
     Args:
         state: A dict, nested at will, of modules, optimizers, objects with `state_dict`, tensors and plain values.
@@ -92,25 +94,25 @@ def save(
         blocking: With `False`, return a future as soon as the snapshot is taken. If that save fails and nobody has
             asked the future, the next `tk.save` raises its error.
         step: The step to record.
-        metrics: Numbers to record, by name.
-        overlap: What is copied after a call with `blocking=False` has returned: `"none"`, `"optimizer"` or `"all"`.
+        metrics: Numbers, or tensors of one element, to record by name.
+        overlap: What is copied after a call with `blocking=False` has returned, as for `Checkpointer`.
         staging_limit: The most bytes of host memory for the snapshot.
         compress: Compress the tensors, without loss.
         reuse: Share the files of unchanged tensors with the checkpoint that is replaced.
-        codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`.
+        codecs: A lossy codec for each pattern, as for `Checkpointer`.
         group: The process group that saves, or `"self"` for this process alone. By default all ranks call this.
-        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        timeout: How long each wait for another rank may take, in seconds or as a `timedelta`.
         storage_options: Settings of the object store, if `path` is a URL.
 
     Returns:
         The durable `Checkpoint`, or with `blocking=False` a `concurrent.futures.Future` of it.
 
     Raises:
-        UnsupportedError: A value cannot be stored.
+        UnsupportedError: Values cannot be stored. The error lists them all.
         StorageError: The store refused or failed.
         RankError: Another rank failed, disagreed or did not answer.
 
-    Example:
+    Examples:
         >>> tk.save({"model": model, "optim": optim, "epoch": 3}, "final")
     """
     ranks = Ranks(group, timeout)
@@ -156,20 +158,25 @@ def restore(
 ) -> Restored:
     """Restore a checkpoint into live objects. Tensors are filled in place, and the dicts of `state` are updated.
 
+    It chooses a checkpoint as `Checkpointer.restore` does, whose text has the detail of the options. Unlike that, it
+    does not restore the global generators, and a path with no checkpoint is an error.
+
     Args:
         state: A dict like the one that was saved, or a part of it.
         path: One checkpoint, or a root. It may be another tool's.
-        which: In a root: a step, a tag or a `tk.Best`. By default the newest good checkpoint.
+        which: In a root: a step, a tag or a `tk.Best`. By default the newest good checkpoint is taken.
         strict: With `False`, missing and unexpected paths are listed in the result instead of being an error.
         only: Restore only the paths that these patterns cover, such as `"model/encoder.*"`.
         skip: Leave the paths that these patterns cover as they are.
-        rename: A dict from stored patterns to live ones, or a function from a stored path to a live one.
+        rename: A dict from stored prefixes to live ones, or a function from a stored path to a live one.
         map_location: The device of the tensors that have no live one to go into.
-        resize: The tensors that these patterns cover may have other sizes, such as a vocabulary that has grown.
-            The overlap is restored, and the rest stays as it is.
+        resize: The tensors that these patterns cover may have other sizes.
         group: The process group that restores, or `"self"` for this process alone. By default all ranks call this.
-        timeout: How long to wait for the other ranks, in seconds or as a `timedelta`.
+        timeout: How long each wait for another rank may take, in seconds or as a `timedelta`.
         storage_options: Settings of the object store or peer, if `path` is a URL.
+
+    Returns:
+        What was restored.
 
     Raises:
         NotFoundError: There is no such checkpoint.
@@ -178,8 +185,8 @@ def restore(
         StorageError: The store cannot be read.
         RankError: Another rank failed or did not answer.
 
-    Example:
-        >>> tk.restore({"model": model}, "runs/gpt2", which=tk.Best("loss", "min"))
+    Examples:
+        >>> tk.restore({"model": model}, "runs/gpt2", which=tk.Best("val_loss", "min"))
     """
     wait_for_loose_saves()
     outcome = Session(SaveOptions(), partial(Ranks, group, timeout)).restore(
@@ -223,7 +230,7 @@ def load(
         CorruptError: Every checkpoint that could be taken is damaged.
         StorageError: The store cannot be read.
 
-    Example:
+    Examples:
         >>> weights = tk.load("final", only="model")["model"]
     """
     place, options = place_at(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)

@@ -25,7 +25,7 @@ def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoin
         CorruptError: Every manifest there is damaged.
         StorageError: The store cannot be read.
 
-    Example:
+    Examples:
         >>> bias = tk.open("runs/gpt2")["model/head.bias"]
     """
     return Checkpoint(open_newest(place_at(path, storage_options)))
@@ -41,7 +41,7 @@ def checkpoints(root: Location, *, storage_options: StorageOptions = None) -> li
     Raises:
         StorageError: The store cannot be listed.
 
-    Example:
+    Examples:
         >>> [checkpoint.step for checkpoint in tk.checkpoints("runs/gpt2")]
     """
     store = place_at(root, storage_options).store

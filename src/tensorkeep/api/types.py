@@ -18,9 +18,11 @@ def register_type(
 ) -> None:
     """Let instances of a class be stored, without pickle.
 
-    They come back from `tk.load` and a restore in each process that has made this call. Elsewhere they are plain data:
-    a checkpoint names the class, but never causes an import. A restore puts a new instance in the dict or list that
-    held the old one, so read it from there.
+    They come back from `tk.load` and a restore in each process that has made this call. A checkpoint names the class,
+    but never causes an import. So another process gets the plain data, and its restore lists the path in `inexact`.
+
+    A restore puts a new instance in the dict or list that held the old one, so read it from there. To have instances
+    restored in place instead, give the class `state_dict` and `load_state_dict`. It then needs no registration.
 
     Args:
         cls: The class. Each subclass needs a call of its own. A later call for the same class replaces this one.
@@ -31,11 +33,12 @@ def register_type(
         TypeError: `cls` is no class, or a function cannot be called.
         ValueError: `cls` is a built-in container or scalar, a tensor, a module or an optimizer.
 
-    Example:
+    Examples:
         >>> from fractions import Fraction
         >>> tk.register_type(Fraction, lambda f: f.as_integer_ratio(), lambda pair: Fraction(*pair))
         >>> tk.save({"ratio": Fraction(1, 3)}, "checkpoint")
         >>> tk.load("checkpoint")["ratio"]
+        Fraction(1, 3)
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_type takes a class, not {cls!r}")

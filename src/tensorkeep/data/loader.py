@@ -42,7 +42,7 @@ def resumable(
         UnsupportedError: `loader` is not iterable, or is an iterator with no state of its own or with `replay`.
         ValueError: `after_break` has another value.
 
-    Example:
+    Examples:
         >>> loader = tk.resumable(DataLoader(dataset, batch_size=32, shuffle=True))
         >>> with tk.Checkpointer("run", {"model": model, "data": loader}) as ckpt:
         ...     ckpt.restore()
@@ -96,7 +96,7 @@ class Resumable(Generic[Batch]):
     Other attributes, such as `sampler` and `dataset`, are read from and set on the wrapped loader. Iterate, save and
     restore on one thread.
 
-    Example:
+    Examples:
         >>> loader = tk.resumable(DataLoader(range(4)))
         >>> first = next(iter(loader))
         >>> other = tk.resumable(DataLoader(range(4)))

@@ -39,8 +39,8 @@ class Last:
     Raises:
         ValueError: `n` is not a whole number of 1 or more.
 
-    Example:
-        ckpt = tk.Checkpointer("runs/a", state, keep=[tk.Last(3), tk.MultipleOf(10_000)])
+    Examples:
+        >>> ckpt = tk.Checkpointer("runs/a", state, keep=[tk.Last(3), tk.MultipleOf(10_000)])
     """
 
     n: int
@@ -54,7 +54,7 @@ class Last:
 
 @dataclass(frozen=True)
 class Best:
-    """Keep the `n` checkpoints with the best value of a metric. Passed to `restore`, it picks the best one.
+    """Keep the `n` checkpoints with the best value of a metric. Passed as `which`, it picks the best one.
 
     Of equals, the earlier wins. A checkpoint whose metric is missing or NaN is never selected, and one with NaN in
     its parameters ranks below all that have none.
@@ -67,10 +67,10 @@ class Best:
     Raises:
         ValueError: `metric` is not text, `mode` is neither of the two, or `n` is not a whole number of 1 or more.
 
-    Example:
-        with tk.Checkpointer("runs/a", state, keep=[1, tk.Best("val_loss", "min")]) as ckpt:
-            ckpt.save(100, metrics={"val_loss": 0.25})
-            ckpt.restore(tk.Best("val_loss", "min"))
+    Examples:
+        >>> with tk.Checkpointer("runs/a", state, keep=[1, tk.Best("val_loss", "min")]) as ckpt:
+        ...     ckpt.save(100, metrics={"val_loss": 0.25})
+        ...     ckpt.restore(tk.Best("val_loss", "min"))
     """
 
     metric: str
@@ -103,8 +103,8 @@ class MultipleOf:
     Raises:
         ValueError: `steps` is not a whole number of 1 or more.
 
-    Example:
-        ckpt = tk.Checkpointer("runs/a", state, every=500, keep=[2, tk.MultipleOf(10_000)])
+    Examples:
+        >>> ckpt = tk.Checkpointer("runs/a", state, every=500, keep=[2, tk.MultipleOf(10_000)])
     """
 
     steps: int

@@ -67,7 +67,7 @@ class Sharded:
         TypeError: `tensor` is no plain dense tensor, or `shape` or `offset` is no sequence of whole numbers.
         ValueError: The box does not lie within `shape`.
 
-    Example:
+    Examples:
         >>> rows = torch.zeros(4, 8)  # on rank r of n: tk.Sharded(rows, (4 * n, 8), (4 * r, 0))
         >>> tk.save({"table": tk.Sharded(rows, (4, 8), (0, 0))}, "checkpoint")
         >>> tk.restore({"table": tk.Sharded(rows[2:], (4, 8), (2, 0))}, "checkpoint")

@@ -30,7 +30,7 @@ class PerRank:
     Raises:
         UnsupportedError: From a save, if `obj` has a tensor that is sharded over the ranks, such as a `DTensor`.
 
-    Example:
+    Examples:
         >>> expert = torch.nn.Linear(8, 8)  # another one on each rank
         >>> tk.save({"expert": tk.PerRank(expert)}, "checkpoint")
         >>> tk.restore({"expert": tk.PerRank(expert)}, "checkpoint")

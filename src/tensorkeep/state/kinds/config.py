@@ -33,7 +33,7 @@ class Config:
     Args:
         value: The settings, such as a dict, a dataclass, an `argparse.Namespace` or an OmegaConf config.
 
-    Example:
+    Examples:
         >>> tk.save({"config": tk.Config({"lr": 0.1, "seed": 0})}, "checkpoint")
         >>> tk.restore({"config": tk.Config({"lr": 0.1, "seed": 0})}, "checkpoint").changed
     """

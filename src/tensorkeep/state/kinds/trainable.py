@@ -33,7 +33,7 @@ class Trainable:
         TypeError: `module` is no `torch.nn.Module`.
         MismatchError: From a restore, if the module's frozen parameters are not those that it had at the save.
 
-    Example:
+    Examples:
         >>> net = torch.nn.Sequential(torch.nn.Linear(8, 8).requires_grad_(False), torch.nn.Linear(8, 2))
         >>> tk.save({"model": tk.Trainable(net)}, "checkpoint")
         >>> tk.restore({"model": tk.Trainable(net)}, "checkpoint")
