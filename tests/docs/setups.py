@@ -141,38 +141,40 @@ def size(page):
 
 
 def storage(page):
-    page.names |= training() | {"key": ACCESS_KEY, "secret": SECRET_KEY}
-    page.places["http://localhost:9000"] = os.environ["AWS_ENDPOINT_URL"]
-    yield
-    assert steps(page.places["s3://bucket"] + "/run") == [100]
-    assert_same(page.names["weights"], page.names["model"].state_dict())
-
-
-def mirror(page):
-    there = saved(page.places["s3://bucket"] + "/run")
+    bucket = page.places["s3://bucket"]
+    there = saved(f"{bucket}/mirror")
     saved("runs/gpt2")
-    page.names |= training()
-    page.places["/scratch"] = "scratch"
+    page.names |= training() | {"key": ACCESS_KEY, "secret": SECRET_KEY}
+    page.places |= {"http://localhost:9000": os.environ["AWS_ENDPOINT_URL"], "/scratch": "scratch"}
+    before = {name: value.clone() for name, value in page.names["model"].state_dict().items()}
     yield
+    assert steps(f"{bucket}/run") == [100]
+    assert_same(dict(page.names["weights"]), before)
     assert_same(frozen(page.names["state"]), frozen(there))
-    assert steps(page.places["s3://bucket"] + "/gpt2") == steps("release") == [1200]
+    assert steps(f"{bucket}/gpt2") == steps("release") == [1200]
 
 
 def peers(page):
-    served = saved("runs/gpt2")["model"]
-    page.names |= training()
+    """Each rank has a folder of its own, and so is a node."""
+    served = saved("served")["model"]
+    shutil.copytree("served", f"node-{dist.get_rank()}/runs/gpt2")
+    os.chdir(f"node-{dist.get_rank()}")
+    page.names |= {"model": net(), "state": training()["state"]}
+    page.places["/dev/shm"] = "shm"
+    with tk.Checkpointer("shm/gpt2", wanted := training(seed=2, steps=1)["state"], replicas=1) as checkpointer:
+        checkpointer.save(1200)
+    if dist.get_rank() == 0:
+        shutil.rmtree("shm")
     yield
     assert_same_weights(page.names["model"], served)
     assert_same(page.names["weights"]["model"]["wte.weight"], served.wte.weight.detach().half().float())
+    assert_same(frozen(page.names["state"]), frozen(wanted))
+    assert steps("shm/gpt2") == steps(page.places["s3://bucket"] + "/gpt2") == [1200]
 
 
 def wire(page):
     yield
     assert page.names["tensor"].shape == (512, 768) and page.names["mine"].done()
-
-
-def experts(page):
-    yield
     assert page.names["backend"].update_count == 1 and steps("runs/experts/ffn.0") == [0]
 
 
@@ -247,17 +249,24 @@ def dcp(page):
 
 
 def huggingface(page):
+    pytest.importorskip("peft")
     from accelerate.state import AcceleratorState, GradientState
+    from transformers import AutoTokenizer, BertTokenizer
 
+    from tests.foreign.libraries import models
     from tests.integrations.transformers import parts
 
     page.cleanup.callback(AcceleratorState._reset_state, reset_partial_state=True)
     page.cleanup.callback(GradientState._reset_state)
     dataset = [sample | {"labels": sample["input_ids"]} for sample in parts.samples(16)]
-    page.names |= {"model": parts.gpt2(), "tokenizer": parts.tokenizer(), "dataset": dataset}
+    page.names |= {"model": (trained := parts.gpt2()), "tokenizer": parts.tokenizer(), "dataset": dataset}
+    models.tiny("mixtral").save_pretrained("base")
+    BertTokenizer(vocab={"[UNK]": 0, "a": 1}).save_pretrained("base")
     yield
     assert sorted(os.listdir("run")) == ["checkpoint-20", "checkpoint-30"]
-    assert_same(page.names["tuned"].state_dict(), page.names["model"].state_dict())
+    assert_same(page.names["tuned"].state_dict(), trained.state_dict())
+    assert_same(models.output(page.names["adapted"]), models.output(page.names["model"]))
+    assert AutoTokenizer.from_pretrained("adapter").get_vocab()["a"] == 1
 
 
 def lightning(page):
@@ -286,21 +295,6 @@ def ranks(page):
     assert_same(dict(page.names["whole"]), dict(net().state_dict()))
 
 
-def replicas(page):
-    """Each rank has a folder of its own, and so is a node."""
-    os.mkdir(node := f"node-{dist.get_rank()}")
-    os.chdir(node)
-    page.names |= training()
-    page.places["/dev/shm"] = "shm"
-    with tk.Checkpointer("shm/gpt2", wanted := training(seed=1, steps=1)["state"], replicas=1) as checkpointer:
-        checkpointer.save(1200)
-    if dist.get_rank() == 0:
-        shutil.rmtree("shm")
-    yield
-    assert_same(frozen(page.names["state"]), frozen(wanted))
-    assert steps("shm/gpt2") == steps(page.places["s3://bucket"] + "/gpt2") == [1200]
-
-
 def deepspeed(page):
     from tests.integrations import deepspeed_engines as ds
 
@@ -309,16 +303,3 @@ def deepspeed(page):
     yield
     assert tk.load("runs/gpt2")["client_state"] == {"epoch": 3}
     assert page.names["engine"].global_steps == 3 and steps("runs/zero") == [2]
-
-
-def pretrained(page):
-    pytest.importorskip("peft")
-    from transformers import AutoTokenizer, BertTokenizer
-
-    from tests.foreign.libraries import models
-
-    models.tiny("mixtral").save_pretrained("base")
-    BertTokenizer(vocab={"[UNK]": 0, "a": 1}).save_pretrained("base")
-    yield
-    assert_same(models.output(page.names["tuned"]), models.output(page.names["model"]))
-    assert AutoTokenizer.from_pretrained("adapter").get_vocab()["a"] == 1

@@ -40,11 +40,11 @@ def ranks(folder):
     run("ranks.md", folder)
 
 
-def replicas(folder):
+def peers(folder):
     bucket, settings = json.loads((folder / "bucket.json").read_text())
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with mock.patch.dict(os.environ, others | settings, clear=True):
-        run("replicas.md", folder, bucket)
+        run("peers.md", folder, bucket)
 
 
 def deepspeed(folder):
@@ -52,7 +52,7 @@ def deepspeed(folder):
     run("deepspeed.md", folder / "deepspeed")
 
 
-ON_RANKS = {f"{case.__name__}.md": case for case in (ranks, replicas, deepspeed)}
+ON_RANKS = {f"{case.__name__}.md": case for case in (ranks, peers, deepspeed)}
 
 
 @pytest.fixture(scope="module")
