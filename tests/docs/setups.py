@@ -22,7 +22,6 @@ from torch.utils.data import DataLoader
 import tensorkeep as tk
 from tensorkeep.format import manifest
 from tensorkeep.run import marker
-from tensorkeep.state.kinds import KINDS
 from tensorkeep.storage import lock
 from tests.check import forks, scripts
 from tests.minio import ACCESS_KEY, SECRET_KEY
@@ -208,8 +207,6 @@ def format(page):
 
     page.checks.append(names_the_files)
     yield
-    for checkpoint in ("runs/gpt2/checkpoint_1200", "packed"):
-        assert_same(torch.from_numpy(page.names["read_tensor"](checkpoint, "w")), weight)
 
 
 def architecture(page):
@@ -217,11 +214,6 @@ def architecture(page):
         assert all(" -> " in line for line in text.splitlines() if line)
 
     page.checks.append(is_a_diagram)
-    page.places["scratch://final"] = "scratch://final"
-    # The examples add rows to the tables.
-    for table in ("devices.DEVICES", "format.codecs.CODECS", "session.schemes.SCHEMES"):
-        page.cleanup.enter_context(mock.patch.dict(f"tensorkeep.{table}"))
-    page.cleanup.callback(KINDS.__setitem__, slice(None), list(KINDS))
     yield
 
 

@@ -24,7 +24,9 @@ EXAMPLES = {
     "fsdp2.py": "ranks/test_torchrun.py",
     "lightning_training.py": "integrations/lightning/test_trainer.py",
     "lora_finetuning.py": "integrations/transformers/test_example.py",
+    "read_tensor.py": "engine/sizes.py",
     "restarts.py": "ranks/test_nodes.py",
+    "seams.py": "docs/test_seams.py",
 }
 
 

@@ -1,5 +1,6 @@
 """What the tests of `reuse`, `compress` and `codecs` have in common."""
 
+import runpy
 from pathlib import Path
 
 import torch
@@ -33,7 +34,6 @@ def findings(checkpoint):
 
 
 def read_as_documented(checkpoint, name):
-    """Through the reader in docs/format.md, which uses none of our code."""
-    page, reader = (Path(__file__).parents[2] / "docs/format.md").read_text(), {}
-    exec(page.partition("```python")[2].partition("```")[0], reader)
+    """Through a reader that follows docs/format.md and uses none of our code."""
+    reader = runpy.run_path(str(Path(__file__).parents[2] / "examples/read_tensor.py"))
     return torch.from_numpy(reader["read_tensor"](checkpoint, name))
