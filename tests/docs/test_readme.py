@@ -73,7 +73,7 @@ def test_the_docs_have_every_public_name_argument_and_flag():
 
 
 def test_the_architecture_names_only_files_that_exist():
-    paths = [path for top in (REPOSITORY / "src", REPOSITORY / "tests") for path in (top, *top.rglob("*"))]
+    paths = [path for top in ("src", "tests", "examples") for path in (REPOSITORY / top).rglob("*")]
     sources = [path.as_posix() + "/" * path.is_dir() for path in paths]
     named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
     assert len(named) > 30
