@@ -1,6 +1,7 @@
 """Takes each wait for a device out of the source in turn, and checks that some test fails without it.
 
-Run `python -m tests.simgpu cuda -m tests.gpu.waits`. Unknown arguments replace the default ones for pytest.
+Run `python -m tests.simgpu cuda -m tests.gpu.waits` after a change to the order of copies. Unknown arguments replace
+the default ones for pytest.
 """
 
 import argparse

@@ -67,10 +67,12 @@ class Checkpointer:
             checkpoint more than it keeps.
         every: When `maybe_save` saves. It also makes SIGTERM and SIGUSR1 lead to a last save.
 
-            - A number, such as `500`: when the step reaches or passes a multiple of it.
+            - A number, such as `500`: when the step reaches or passes a multiple of it. It waits for a save in flight.
             - A `timedelta`, or text such as `"90s"`, `"10min"` or `"1h 30m"`: that long after the last save or
               restore, once no save is in flight. The units are `ms`, `s`, `m`, `h` and `d`, and may be spelled out.
-            - `"auto"`: at the first call, and then as often as keeps saves under 1% of the time.
+            - `"auto"`: at the first call, and then as often as keeps saves under 1% of the time, never while one is in
+              flight. A save's cost is the time for which it blocks training or stalls a GPU, its background CPU time
+              divided by the cores, and what it slows the steps by. A run of a few seconds loses more than 1%.
         overlap: What is copied after `save` has returned. You promise to change those tensors only through `step()`.
             If the copy is unfinished, the next `step()` of any optimizer that has them waits for it, before your own
             step hooks run.
@@ -87,7 +89,8 @@ class Checkpointer:
         reuse: Share the files of unchanged tensors with the checkpoint before. Damage to such a file hits every
             checkpoint that shares it, so pass `False` for independent copies.
         codecs: A lossy codec for each pattern, such as `{"optim/*": "float16"}`. The codecs are `"float16"`,
-            `"meanstd_float16"` and `"quantile_8bit"`. The first pattern that covers a tensor counts.
+            `"meanstd_float16"` and `"quantile_8bit"`. The first pattern that covers a tensor counts. Rank 0's option
+            holds for all ranks. A pattern that matches no tensor is a `MismatchError` from `save`.
         group: The process group that takes part, or `"self"` for this process alone. By default all ranks take part.
         timeout: How long each wait for another rank may take, in seconds or as a `timedelta`.
         mirror: A second root, which is filled in the background and read when it has the newest checkpoint.
@@ -250,6 +253,13 @@ class Checkpointer:
         After SIGTERM or SIGUSR1 it saves, waits, and ends the run. That save is tried even if an earlier one has
         failed. With `rescue`, each call also marks the step that a rescue would save.
 
+        A second signal changes nothing. A handler that you installed before making the `Checkpointer` runs once, after
+        the save, and may exit. If the signal comes after the last call, that handler runs at `close`.
+
+        The mark copies plain values, generators, loaders' positions, buffers, arrays and tensors under 64 KiB, up to
+        128 MiB in all, and refers to the rest. It waits for no device and no other rank. A call with no optimizer step
+        since the last keeps the earlier mark. A step that `GradScaler` skips or a CUDA graph replays does not count.
+
         Args:
             step: The number of steps that are done.
             metrics: As for `save`.
@@ -311,6 +321,31 @@ class Checkpointer:
         A folder that has its data but no `manifest.json` is no checkpoint, since a power loss just before a commit
         leaves the same. A warning names it, and the restore goes on to the others or starts fresh. Its files stay
         until you delete them.
+        Some mismatches are errors even with `strict=False`:
+
+        - Another shape, unless skipped or resized, or another dtype, unless both are floating-point.
+        - A restore, or an `only`, `skip` or `resize` pattern, that matches nothing.
+        - A module that gets nothing although its values are stored under another prefix.
+        - Tied tensors, or one object in two places, whose stored values differ. Skip one of the names.
+        - An optimizer or scheduler of another kind, if its settings or a missing moment show that.
+        - Quantized weights and plain ones, or two kinds of quantization.
+
+        An object with its own `load_state_dict` judges its own state. If it raises, the tensors are restored already.
+
+        A module's load hooks run, see the stored `_metadata`, and decide what fits. If names, shapes or `_version`
+        differ, they first run on tensors without data, and so run twice. Optimizer state follows a parameter that a
+        hook renames. A module with hooks of your own takes memory for a copy of its values. A model on the `meta`
+        device is filled without a second copy, on the CPU or at `map_location`, and its optimizer may be built before.
+
+        An optimizer is restored without taking a step, and a scheduler's lists follow its groups:
+
+        - A strict restore adds again a group that `add_param_group` added during the run.
+        - If groups were split or joined, a setting that is ambiguous keeps its live value and is inexact.
+        - The stored choice of `fused` or `capturable` wins, as with `load_state_dict`.
+        - Another of torch's optimizers that can step with the stored state, such as `RAdam` after `Adam`, takes that
+          state and is inexact.
+        - An embedding may be switched to or from `sparse=True`.
+        - An optimizer whose `state_dict()` has a form of its own is restored by position.
 
         Args:
             which: A step, a tag or a `tk.Best`. The checkpoint that it names is never swapped for another.
@@ -324,7 +359,8 @@ class Checkpointer:
             map_location: Where new tensors go, such as optimizer state: a device, `"cpu"`, or `"on_device"`. The last
                 is the default, and puts them beside their parameter. Live tensors stay where they are.
             resize: A pattern or a list of them. The tensors that they cover may have other sizes, as when a vocabulary
-                has grown. The overlap is restored, and the rest stays as it is.
+                has grown. The overlap is restored, and the rest stays as it is, or is zero on the `meta` device. The
+                number of dimensions must stay. A tied weight goes by any of its names.
 
         Returns:
             What was restored. It is falsy, with step 0, only if the root has no checkpoint.

@@ -1,4 +1,8 @@
-"""From what differs to why, in plain words."""
+"""From what differs to why, in plain words.
+
+The clues are the script's variables in the step after the stop, with and without the restart, and the learning rates,
+the global generators and the tensors that go into the model.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

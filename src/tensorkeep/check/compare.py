@@ -1,4 +1,8 @@
-"""Where two runs part."""
+"""Where two runs part.
+
+Positions in the data are not compared, since one position can be stored in several ways. The steps that follow show
+whether they were right.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

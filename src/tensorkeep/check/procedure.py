@@ -35,7 +35,7 @@ class Result:
     # The step of the stop, and how many after it were compared.
     stop: int | None = None
     steps: int = 0
-    # Where the first difference is.
+    # Where the first difference is. A path that starts with `(optimizer` was measured there, and not in the state.
     step: int | None = None
     ranks: list[int] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)

@@ -24,15 +24,32 @@ def resumable(
     """Give a data loader a position that a checkpoint can hold.
 
     Put the result in the state. After a restore, the next loop over it goes on with the first batch that had not
-    been consumed.
+    been consumed. A restore inside a loop rolls that loop back. The original loader stays usable.
+
+    A pass is over once its loop has ended, once a `zip` that it is part of has ended, or after `len(loader)` calls of
+    `next` with no default and no `try`. It counts as left once its iterator is gone, unless an exception is being
+    handled. Without a restore, a loop after `break` begins a new pass, as with the bare loader.
+
+    A resume is exact with `drop_last`, `batch_size=None`, `pin_memory`, persistent workers, any start method, and your
+    own `collate_fn` and `worker_init_fn`. The position includes each `torch.Generator`, `random.Random`, and NumPy
+    `Generator` or `RandomState` that the loader's parts hold. It also includes the plain attributes of a sampler or
+    iterable dataset that have changed since this call, and always `epoch` and `seed`.
+
+    Iterable data is always delivered in order. If `num_workers` changes, it finishes the pass with the old number,
+    since it splits itself by that number. If the number of ranks changes, workers get new, distinct random streams.
+
+    Workers ignore SIGTERM and SIGUSR1, so that training can still save. They end within a second of their parent's
+    death. One that is stuck when the loader shuts down or the program exits is killed.
 
     Args:
         loader: A `DataLoader`, or another iterable that can start again. An iterator needs `state_dict` and
             `load_state_dict`. The result of an earlier call is returned as it is, unless other options are given.
         after_break: What a restore does with a pass that the script had left before its end. `"continue"` goes on
-            with it. `"restart"` begins the next, and counts the pass in `epoch`. `None` follows what the run has
-            done so far; with nothing to go by it continues, and warns if that then looks wrong.
-        replay: Find the place in iterable data by reading the pass again, and ignore the dataset's own state.
+            with it. `"restart"` begins the next, and counts the pass in `epoch` if it had two or more batches.
+            `None` restarts if the run has left passes before. Otherwise it continues, and warns if that pass is
+            empty, or if the script leaves it or the next in the same way.
+        replay: Find the place in iterable data by reading the pass again, and ignore the dataset's own state. Any
+            replay logs its samples and its time at level INFO, and warns if a recent batch is not the saved run's.
 
     Returns:
         A loader that yields what `loader` would, and hands on its attributes. Its `epoch` is the number of passes

@@ -1,4 +1,8 @@
-"""The rows of one of Hugging Face's streams, with a place that is checked before it is trusted."""
+"""The rows of one of Hugging Face's streams, with a place that is checked before it is trusted.
+
+The whole pass is read again if that check fails, if a `map` draws random numbers for rows that then wait in a shuffle,
+or if the installed `datasets` shuffles otherwise than 5.2. The last is tried on a small stream, once in each process.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping

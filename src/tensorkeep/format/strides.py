@@ -1,4 +1,8 @@
-"""How a tensor's elements lie in memory. Files have them row by row, but a kernel's rounding depends on the strides."""
+"""How a tensor's elements lie in memory. Files have them row by row, but a kernel's rounding depends on the strides.
+
+So a new tensor gets the saved order of dimensions, without gaps. A moment that was laid out like its parameter follows
+the live parameter.
+"""
 
 from collections.abc import Sequence
 

@@ -3,6 +3,9 @@
 Each rank listens on a port, and never accepts or reads. Its neighbour holds a connection to it. The kernel resets that
 when the process ends, and answers keepalives while it lives, even if it is stopped or holds the GIL. Heartbeats from
 Python could not tell those apart, and would load the store.
+
+The port is on the address by which the node reaches the rendezvous store: loopback under `torchrun` with one node.
+If the store's host name stands for loopback on its own node, the ranks of that node listen on all addresses.
 """
 
 import errno

@@ -2,6 +2,7 @@
 
 Python raises `KeyboardInterrupt` almost anywhere, also inside `threading` between taking a lock and the `with` that
 would release it, and no `try` can make up for that. A second Ctrl-C is raised at once, wherever it lands.
+The first waits for any request to a bucket or a peer that is under way.
 """
 
 import ctypes

@@ -1,4 +1,7 @@
-"""Live tensors and arrays that share a part of their memory, and whether their stored values agree about it."""
+"""Live tensors and arrays that share a part of their memory, and whether their stored values agree about it.
+
+Views that overlap are read twice, so that a disagreement is a mismatch before anything is touched.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

@@ -2,6 +2,10 @@
 
 A model's tensors are matched by name, as a module's are. Any other state may grow or differ by rank, so the object gets
 what its own rank stored. Where only the object can tell whether that fits, it is asked for its state again afterwards.
+
+A key that names a rank, such as `dp_rank_3`, gets its value from whichever rank stored it. A dict whose keys have
+changed since an earlier save or restore counts as state that grows. Dicts in a list are joined with those at the same
+position on other ranks, unless the list has another length than at the save or a dict has numbers for keys.
 """
 
 from __future__ import annotations

@@ -56,7 +56,8 @@ class Sharded:
 
     The boxes of all ranks must cover the whole without overlap, but equal boxes on several ranks count as copies. A
     restore fills `tensor` in place. If it is a parameter, its optimizer state is resharded with it, and a module in the
-    same state stores it as this box too.
+    same state stores it as this box too. A `state_dict()` may return `Sharded` values, and its `load_state_dict` then
+    gets them back, filled.
 
     Args:
         tensor: What this rank holds. It may be empty.

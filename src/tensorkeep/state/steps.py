@@ -1,4 +1,8 @@
-"""Watches optimizers' steps, to know when training has begun and when gradients are waiting for one."""
+"""Watches optimizers' steps, to know when training has begun and when gradients are waiting for one.
+
+It knows only the optimizers in the state. It can miss gradients from before the `Checkpointer` was made, or from before
+another optimizer's step.
+"""
 
 import itertools
 import weakref

@@ -2,6 +2,8 @@
 
 A parameter is known by its type, or by its address if an object's `state_dict()` has detached it. A copy has only its
 path and its shape to tell it from a mask or a metric, whose NaN or infinity must not make a checkpoint count as bad.
+Any tensor that requires gradients counts as a parameter. A copy that is named like a weight is searched as one. A copy
+that only lies below a name such as `model` or `ema`, or has a parameter's shape, may hold minus infinity.
 """
 
 import enum

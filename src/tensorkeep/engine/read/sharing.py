@@ -1,4 +1,8 @@
-"""Each index is read by one rank, which passes it on. Under DDP every rank needs them all."""
+"""Each index is read by one rank, which passes it on. Under DDP every rank needs them all.
+
+Each rank still reads rank 0's itself. It reads those that it needs by itself if they total more than 64 MiB, and all
+of them if it has a key such as `dp_rank_3` that another rank stored.
+"""
 
 from tensorkeep.engine.read.native import METADATA_THREADS, NativeSource
 from tensorkeep.engine.read.source import Source

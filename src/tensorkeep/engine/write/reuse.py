@@ -1,4 +1,9 @@
-"""Files whose tensors have not changed since the last checkpoint are shared with it, not written again."""
+"""Files whose tensors have not changed since the last checkpoint are shared with it, not written again.
+
+A file is shared only if all of its checksums are equal. Candidates are parameters that are frozen, have no optimizer in
+the state or have never had a gradient, and buffers and plain tensors of 64 KiB or more. Those that do change are moved
+out of the shared file, which costs two more full writes. On S3 a file is checked again only if its ETag has changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable

@@ -1,4 +1,7 @@
-"""NumPy arrays. One with the stored shape and dtype is filled in place, since views and files may share its memory."""
+"""NumPy arrays. One with the stored shape and dtype is filled in place, since views and files may share its memory.
+
+All arrays of a list are replaced if its length differs, one does not fit or two overlap, and those of a `deque` always.
+"""
 
 from __future__ import annotations
 

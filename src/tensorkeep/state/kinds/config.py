@@ -28,7 +28,8 @@ class Config:
     """Marks settings that a checkpoint records, and that a restore never overwrites.
 
     A restore compares them instead. `Restored.changed` lists the paths at which the stored ones differ, and one
-    warning shows both values. A setting that only one side has is a change too, and no error.
+    warning shows both values. A setting that only one side has is a change too, and no error. Pass a setting's path as
+    `skip` if it is expected to differ.
 
     Args:
         value: The settings, such as a dict, a dataclass, an `argparse.Namespace` or an OmegaConf config.

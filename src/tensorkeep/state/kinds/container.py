@@ -1,4 +1,7 @@
-"""Dicts and lists. The objects and tensors in them are restored in place, and other data is replaced."""
+"""Dicts and lists. The objects and tensors in them are restored in place, and other data is replaced.
+
+One container may stand in two places, as after `best = last`. If the stored values differ, each place gets its own.
+"""
 
 from __future__ import annotations
 

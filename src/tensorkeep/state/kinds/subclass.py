@@ -1,4 +1,7 @@
-"""Restoring a tensor subclass: its inner tensors are filled like any others, once all else about it agrees."""
+"""Restoring a tensor subclass: its inner tensors are filled like any others, once all else about it agrees.
+
+A number in its context may be a scale, so it is restored. Any other difference in the context is a mismatch.
+"""
 
 from __future__ import annotations
 

@@ -24,7 +24,14 @@ class Trainable:
 
     The names are the module's, so the checkpoint also restores into the module itself. A few elements of each frozen
     parameter are stored as a fingerprint. Buffers, PEFT's adapters and parameters that were frozen after some
-    training are stored in full.
+    training are stored in full. So are a PEFT model's embeddings, if its vocabulary was resized.
+
+    The fingerprint holds on any number of ranks. It leaves out the originals of PEFT's `modules_to_save`, and compares
+    parameters on the `meta` device by shape alone. Another base is an error even with `strict=False`, unless you skip
+    `frozen_base` below the module's path. The same base in another floating-point dtype restores, and is inexact.
+
+    A checkpoint of the whole module restores into a `Trainable` too. Its frozen parameters are listed in `skipped`.
+    The start of four of them is compared, and a difference is listed in `inexact`.
 
     Args:
         module: The module, with or without wrappers such as DDP.

@@ -1,4 +1,8 @@
-"""How a mark holds tensors. It copies some, and of the others it keeps what shows that they have changed."""
+"""How a mark holds tensors. It copies some, and of the others it keeps what shows that they have changed.
+
+That is the address, the version and, except for optimizer state, a sample. A rescue checks them before and after it
+reads. A tensor that has once changed between steps, such as a momentum encoder's, is copied from then on if it fits.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""A `sharded_state_dict()`. Its items are stored by Megatron's keys beside its other values, and filled in place."""
+"""A `sharded_state_dict()`. Its items are stored by Megatron's keys beside its other values, and filled in place.
+
+Layers are stacked, and only the main replica of each tensor is stored. This form, the module and Megatron's own
+checkpoints restore from each other. An object that returns this form also gets the plain values in `load_state_dict`,
+as Megatron's `load` returns them, since an optimizer's items may be copies.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Which stored settings replace those that the script has just given, and are not merely what training made of them."""
+"""Which stored settings replace those that the script has just given, and are not merely what training made of them.
+
+A checkpoint of `tk.save` or of the first release has no record of what the script gave. Then the stored `defaults`,
+`initial_lr` and a number's count of digits must tell, which can miss an edit or take a rate set by hand for one.
+"""
 
 from __future__ import annotations
 
