@@ -139,6 +139,12 @@ def size(page):
     assert_same(stored["wte.weight"], weights["wte.weight"].half().float())
 
 
+def roots(page):
+    saved("runs/gpt2")
+    yield
+    assert steps("backup") == [1200]
+
+
 def storage(page):
     bucket = page.places["s3://bucket"]
     there = saved(f"{bucket}/mirror")
