@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.format import paths
-from tensorkeep.session.reader import CheckpointReader
+from tensorkeep.session.reader import CheckpointReader, ForeignReader
 
 if TYPE_CHECKING:
     from tensorkeep.session.reading import Outcome
@@ -22,6 +23,8 @@ class Checkpoint:
         step: The step that it was saved with, or `None`.
         tag: The tag that it was saved with, or `None`.
         metrics: The metrics that it was saved with.
+        size: The bytes of its files, including those that it shares with others. `None` for another tool's checkpoint.
+        created: When it was committed, as a `datetime` in the local time zone. `None` for another tool's checkpoint.
 
     Examples:
         >>> checkpoint = tk.open("runs/gpt2")
@@ -34,6 +37,9 @@ class Checkpoint:
         self.step: int | None = reader.manifest.step
         self.tag: str | None = reader.manifest.tag
         self.metrics: dict[str, float] = reader.manifest.numbers()
+        is_ours = not isinstance(reader, ForeignReader)
+        self.size: int | None = reader.manifest.size if is_ours else None
+        self.created: datetime | None = reader.manifest.local_time if is_ours else None
 
     def keys(self) -> list[str]:
         """The path of every tensor and plain value, such as `"model/head.bias"`.

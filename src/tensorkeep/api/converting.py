@@ -15,6 +15,7 @@ from tensorkeep.foreign.source import Foreign
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Ranks
+from tensorkeep.run.choose import Which
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
 from tensorkeep.session.destinations import Folder
@@ -32,6 +33,7 @@ def export(
     path: Location,
     *,
     to: Target,
+    which: Which = None,
     only: Patterns = None,
     skip: Patterns = None,
     dtype: torch.dtype | str | None = None,
@@ -43,10 +45,11 @@ def export(
     """Write a checkpoint in another tool's format. It appears whole or not at all. No process group is needed.
 
     Args:
-        source: One checkpoint, or a root for its newest good one. It may be another tool's.
+        source: One checkpoint, or a root. It may be another tool's.
         path: The local file to write, or for `"hf"`, `"peft"` and `"dcp"` the folder.
         to: `"hf"` or `"peft"` for a folder that `from_pretrained` opens, `"safetensors"` for one file of tensors,
             `"torch"` for one that `torch.load` opens, or `"dcp"` for a folder of `torch.distributed.checkpoint`.
+        which: In a root: a step, a tag or a `tk.Best`. By default the newest good checkpoint is taken.
         only: Write only the paths that these patterns cover.
         skip: Leave out the paths that these patterns cover.
         dtype: Cast floating-point tensors, but not an optimizer's, such as to `torch.bfloat16`.
@@ -59,27 +62,32 @@ def export(
         The absolute path of what was written.
 
     Raises:
-        NotFoundError: There is no checkpoint at `source`.
+        NotFoundError: There is no such checkpoint.
         UnsupportedError: The format cannot hold a value, or `path` is not local.
         StorageError: Something is at `path` and `force` is not set, or the disk refused.
 
     Examples:
         >>> tk.export("runs/gpt2", "model.safetensors", to="safetensors", only="model")
+        >>> tk.export("runs/gpt2", "best", to="hf", which=tk.Best("val_loss", "min"))
     """
     job = Export(to, only, skip, dtype, max_shard_size, config, force)
-    return run_export(job, source, path, storage_options, lambda _: nullcontext(lambda _: None))
+    return run_export(job, source, which, path, storage_options, lambda _: nullcontext(lambda _: None))
 
 
-def run_export(job: Export, source: Location, path: Location, options: StorageOptions, progress: Progress) -> Path:
+def run_export(
+    job: Export, source: Location, which: Which, path: Location, options: StorageOptions, progress: Progress
+) -> Path:
     place, target = place_at(source, options), place_at(path, options).store
     if not isinstance(target, LocalStore):
         raise UnsupportedError(f"An export is written to a local path, not to {target.location}. Upload it afterwards.")
-    reading.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress))
+    reading.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress), which)
     return target.path
 
 
-def import_checkpoint(source: Location, path: Location, force: bool, progress: Progress) -> CheckpointReader:
-    place, foreign = place_at(path), open_newest(place_at(source))
+def import_checkpoint(
+    source: Location, which: Which, path: Location, force: bool, progress: Progress
+) -> CheckpointReader:
+    place, foreign = place_at(path), open_newest(place_at(source), which)
     if not isinstance(foreign, ForeignReader):
         raise ValueError(f"{foreign.path} is a tensorkeep checkpoint already. `tensorkeep copy` copies it.")
     if not force and manifest.NAME in place.store.list().files:

@@ -208,6 +208,7 @@ def restore(
 def load(
     path: Location,
     *,
+    which: Which = None,
     only: Patterns = None,
     skip: Patterns = None,
     map_location: MapLocation = "cpu",
@@ -218,20 +219,22 @@ def load(
     A module or an optimizer comes back as its `state_dict()`.
 
     Args:
-        path: One checkpoint, or a root for its newest good one. It may be another tool's.
+        path: One checkpoint, or a root. It may be another tool's.
+        which: In a root: a step, a tag or a `tk.Best`. By default the newest good checkpoint is taken.
         only: Read only the paths that these patterns cover.
         skip: Leave out the paths that these patterns cover.
         map_location: The device of the tensors.
         storage_options: Settings of the object store or peer, if `path` is a URL.
 
     Raises:
-        NotFoundError: There is no checkpoint at `path`.
+        NotFoundError: There is no such checkpoint.
         MismatchError: A pattern matches nothing.
         CorruptError: Every checkpoint that could be taken is damaged.
         StorageError: The store cannot be read.
 
     Examples:
         >>> weights = tk.load("final", only="model")["model"]
+        >>> best = tk.load("runs/gpt2", which=tk.Best("val_loss", "min"))
     """
     place, options = place_at(path, storage_options), RestoreOptions(only=only, skip=skip, map_location=map_location)
 
@@ -248,4 +251,4 @@ def load(
         observer.current.restored(place.spelling, reader, {})
         return loaded
 
-    return reading.read_alone(place, "load", read)
+    return reading.read_alone(place, "load", read, which)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -9,13 +10,36 @@ from tensorkeep.cli import check, convert, copy, diff, ls, output, prune, serve,
 from tensorkeep.errors import CheckpointError, NotFoundError
 
 app = typer.Typer(
-    help="Look at, check and tidy PyTorch checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        # Late, since it is slow to import.
+        from importlib.metadata import version
+
+        output.say(f"tensorkeep {version('tensorkeep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Look at, check and tidy PyTorch checkpoints.
+
+    A path may be a folder or a URL: s3://, gs://, az:// or tk://. A root is the folder that a run saves to.
+
+    The exit code is 0 for success, 1 for a finding, a failure or a refusal, and 2 for misuse.
+    """
+
 
 for command in (ls.ls, show.show, verify.verify, diff.diff, prune.prune, copy.copy):
     app.command()(command)

@@ -14,6 +14,9 @@ ForceOption = Annotated[bool, typer.Option("--force", help="Replace DST if it ex
 def import_(
     source: Annotated[str, typer.Argument(metavar="SRC", help="Another tool's checkpoint: a file or a folder.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="The folder or URL of the new checkpoint.")],
+    which: Annotated[
+        int | None, typer.Option(min=0, metavar="STEP", help="Of a folder of numbered checkpoints, take this one.")
+    ] = None,
     force: ForceOption = False,
     json: output.JsonOption = False,
 ) -> None:
@@ -23,7 +26,7 @@ def import_(
     """
     from tensorkeep.api import converting
 
-    made = converting.import_checkpoint(source, destination, force, partial(output.progress, "Importing"))
+    made = converting.import_checkpoint(source, which, destination, force, partial(output.progress, "Importing"))
     about = made.manifest
     if json:
         output.as_json({"path": made.path, "from": about.origin, "step": about.step, "size": about.size})
@@ -36,6 +39,7 @@ def export(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of any tool, or a root for its newest.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="A file; for hf, peft and dcp, a folder.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help="safetensors, hf, peft, torch or dcp.")],
+    which: output.WhichOption = None,
     only: output.OnlyOption = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these paths.")] = None,
     dtype: Annotated[
@@ -53,7 +57,8 @@ def export(
     from tensorkeep.foreign.export.targets import Export
 
     job = Export(to, only or None, skip or None, dtype, max_shard_size, config, force)
-    path = converting.run_export(job, source, destination, None, partial(output.progress, "Exporting"))
+    progress = partial(output.progress, "Exporting")
+    path = converting.run_export(job, source, output.which(which), destination, None, progress)
     if json:
         output.as_json({"path": str(path), "to": to})
     else:

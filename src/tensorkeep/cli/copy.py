@@ -9,9 +9,8 @@ from tensorkeep.cli import output, roots
 from tensorkeep.errors import CorruptError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.run import history, marker
-from tensorkeep.run.choose import Chooser
 from tensorkeep.run.copying import Copier
-from tensorkeep.run.history import History, Record
+from tensorkeep.run.history import Record
 from tensorkeep.run.links import is_link
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
@@ -22,6 +21,7 @@ from tensorkeep.storage.store import Committable, committable
 def copy(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint, or a root for all of its checkpoints.")],
     destination: Annotated[str, typer.Argument(metavar="DST", help="A folder or URL. It may be a root already.")],
+    which: output.WhichOption = None,
     newest: Annotated[bool, typer.Option("--newest", help="Of a root, copy only the newest checkpoint.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace other checkpoints that are in the way.")] = False,
     reuse: Annotated[bool, typer.Option(help="Let the copies share the files that they have in common.")] = True,
@@ -31,14 +31,16 @@ def copy(
 
     Exits with 1 if a checkpoint is damaged, once the others are copied.
     """
+    if newest and which is not None:
+        raise typer.BadParameter("give either --newest or --which")
     place, target = place_at(source), place_at(destination).store
     if is_same(place.store, target):
         raise ValueError(f"SRC and DST are both {target.location}. Pass another DST.")
     found = roots.survey(place)
     for why in found.orphans.values():
         output.complain(f"warning: {why}")
-    if newest and (chosen := Chooser(place.store, None).choose()):
-        found = History([chosen])
+    if newest or which is not None:
+        found = roots.chosen(place.store, output.which(which))
     lines: list[dict[str, object]] = []
 
     def report(path: str, step: int | None, outcome: str, sent: int = 0, problem: str | None = None) -> None:

@@ -12,11 +12,24 @@ from tensorkeep.session.schemes import place_at
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint, or a root for its newest.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The one to compare it with.")],
+    which: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--which",
+            metavar="WHICH",
+            help=f"Of a root, take this checkpoint: {output.WHICH_FORMS}. "
+            "Given once, it applies to both OLD and NEW. Given twice, the first is for OLD and the second for NEW.",
+        ),
+    ] = None,
     only: output.OnlyOption = None,
     json: output.JsonOption = False,
 ) -> None:
     """Say which tensors and values differ, and by how much. Exits with 1 if any do."""
-    first, second = open_newest(place_at(old)), open_newest(place_at(new))
+    if len(choices := [output.which(text) for text in which or ()] or [None]) > 2:
+        raise typer.BadParameter("give it once for both, or once each for OLD and NEW", param_hint="--which")
+    first, second = open_newest(place_at(old), choices[0]), open_newest(place_at(new), choices[-1])
+    if which and first.path == second.path:
+        output.complain(f"note: OLD and NEW are both {first.path}. Give --which twice to compare two of one root.")
 
     from tensorkeep.cli.compare import Comparison
 

@@ -10,12 +10,36 @@ import msgspec
 import typer
 from rich.cells import cell_len
 
+from tensorkeep.run.choose import Which
+from tensorkeep.run.keep import Best
+
 PathArgument = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a root for its newest.")]
 RootArgument = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL that a run saves to.")]
 OnlyOption = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Only these paths, such as 'model/*.weight'.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+WHICH_FORMS = "a step (1200), a tag (warmup-end), or the best by a metric (val_loss:min, accuracy:max)"
+WhichOption = Annotated[
+    str | None, typer.Option("--which", metavar="WHICH", help=f"Of a root, take this checkpoint: {WHICH_FORMS}.")
+]
+
+
+def which(text: str | None) -> Which:
+    """`tag:` goes before a tag that would pass for a step or a metric."""
+    if text is None:
+        return None
+    if text.startswith("tag:"):
+        return text.removeprefix("tag:")
+    return int(text) if text.isdecimal() else best(text) or text
+
+
+def best(text: str, count: int = 1) -> Best | None:
+    """`None` unless `text` is like `val_loss:min`."""
+    metric, _, mode = text.rpartition(":")
+    if not metric or mode.lower() not in ("min", "max"):
+        return None
+    return Best(metric, "min" if mode.lower() == "min" else "max", count)
 
 
 def plain(text: object) -> str:

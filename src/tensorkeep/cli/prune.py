@@ -16,11 +16,9 @@ from tensorkeep.storage.store import committable
 
 def _best(text: str) -> Best:
     rest, _, last = text.rpartition(":")
-    count = int(last) if last.isdecimal() else 1
-    metric, _, mode = (rest if last.isdecimal() else text).rpartition(":")
-    if not metric or mode.lower() not in ("min", "max"):
+    if not (rule := output.best(rest, int(last)) if last.isdecimal() else output.best(text)):
         raise typer.BadParameter(f"{text!r} is not like val_loss:min or accuracy:max:3", param_hint="--best")
-    return Best(metric, "min" if mode.lower() == "min" else "max", count)
+    return rule
 
 
 def prune(

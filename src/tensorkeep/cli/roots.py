@@ -1,31 +1,34 @@
-"""What `ls`, `verify`, `prune` and `copy` share: they work on the manifests of our own checkpoints."""
+"""What the commands share that work on the manifests of our own checkpoints."""
 
 import os
-from datetime import datetime
 from typing import Any
 
 from tensorkeep.errors import NotFoundError
 from tensorkeep.foreign import locate
-from tensorkeep.format.manifest import NAME as MANIFEST
 from tensorkeep.run import history
+from tensorkeep.run.choose import Chooser, Which
 from tensorkeep.run.history import History, Record
+from tensorkeep.runtime import log
 from tensorkeep.session.reader import nothing_at
 from tensorkeep.storage.place import Place
 from tensorkeep.storage.store import Readable
 
 
-def survey(place: Place, *, may_be_empty: bool = False) -> History:
+def survey(place: Place, *, may_be_empty: bool = False, any_name: bool = False) -> History:
     """The history at `place`. Even with `may_be_empty` the folder must be there, or the path is probably mistyped."""
     store = place.store
     if not locate.is_local_file(store):
-        found = history.survey(store)
+        found = history.browse(store) if any_name else history.survey(store)
         if found.records or found.damaged or found.orphans:
             return found
         if may_be_empty and (os.path.isdir(store.location) or any(store.list())):
             return found
-    if other := locate.find(place, None):
-        if other.file == MANIFEST:
-            raise NotFoundError(f"{store.location} is a Trainer's folder, not a root. Name one of its checkpoints.")
+        if not any_name and (named := history.of_any_name(store).records):
+            raise NotFoundError(
+                f"{store.location} is no root, since its checkpoints are not called checkpoint_<step>. It has "
+                f"{log.some([record.folder for record in named])}. Pass the path of one of them."
+            )
+    if locate.find(place, None):
         raise NotFoundError(
             f"{store.location} is not tensorkeep's. If it is another tool's checkpoint, `tensorkeep show` reads it "
             "and `tensorkeep import` converts it."
@@ -33,9 +36,15 @@ def survey(place: Place, *, may_be_empty: bool = False) -> History:
     raise nothing_at(place)
 
 
+def chosen(root: Readable, which: Which, *, any_name: bool = False) -> History:
+    """A history of just the checkpoint that `which` names."""
+    record = Chooser(root, which, any_name=any_name).choose()
+    return History([record] if record else [])
+
+
 def is_gone(record: Record, root: Readable) -> bool:
     """What looks like damage may be a running writer that has pruned or replaced the checkpoint."""
-    return record not in history.survey(root).records
+    return all(other.key != record.key for other in history.browse(root).records)
 
 
 def summary(record: Record, root: Readable) -> dict[str, Any]:
@@ -46,7 +55,9 @@ def summary(record: Record, root: Readable) -> dict[str, Any]:
         "tag": manifest.tag,
         "metrics": manifest.numbers(),
         "size": manifest.size,
+        "written": manifest.written,
+        "shared": None if manifest.written is None else manifest.size - manifest.written,
         "ranks": len(manifest.indexes),
-        "created": datetime.fromtimestamp(manifest.created).astimezone().isoformat(timespec="seconds"),
+        "created": manifest.local_time.isoformat(timespec="seconds"),
         "nan": manifest.nan,
     }

@@ -12,12 +12,15 @@ from tensorkeep.session.schemes import place_at
 
 def verify(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a root for all of them.")],
+    which: output.WhichOption = None,
     json: output.JsonOption = False,
 ) -> None:
     """Check every stored byte against its checksum. Exits with 1 if anything is damaged, or nothing is verified."""
     place = place_at(path)
     try:
-        found = roots.survey(place)
+        found = roots.survey(place, any_name=True)
+        if which is not None:
+            found = roots.chosen(place.store, output.which(which), any_name=True)
         unreadable = found.damaged | found.orphans
         findings = {place.store.child(folder).location: [why] for folder, why in unreadable.items()}
     except CorruptError as error:

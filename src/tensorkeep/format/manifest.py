@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from datetime import datetime
 from typing import Annotated
 
 import msgspec
@@ -57,6 +58,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     standalone: bool = False
     # The rest is known once all ranks have written.
     size: Count = 0
+    # The part of `size` that the save wrote, and did not share with an earlier checkpoint. Older manifests lack it.
+    written: Count | None = None
     nan: bool = False
     per_rank: list[str] = []
     indexes: list[Seal] = []
@@ -65,6 +68,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def order(self) -> tuple[int, float]:
         """Higher for the newer of two."""
         return self.sequence, self.created
+
+    @property
+    def local_time(self) -> datetime:
+        return datetime.fromtimestamp(self.created).astimezone()
 
     def numbers(self) -> dict[str, float]:
         """The metrics, all as numbers."""

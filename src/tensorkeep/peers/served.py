@@ -31,6 +31,8 @@ class RootServer:
         tls: tuple[bytes, bytes] | None = None,
     ) -> None:
         self._root = root
+        # The checkpoints of other names that the root has been seen to have.
+        self._named: set[str | None] = set()
         # A file takes two descriptors, and the next lease and the connections need some too.
         self._leases = Leases(lease, _descriptors() // 4)
         methods = file_calls(self._lend)
@@ -48,7 +50,7 @@ class RootServer:
 
     @contextmanager
     def _lend(self, folder: str | None, name: str) -> Iterator[Readable]:
-        store = folder_of(self._root, folder)
+        store = self._folder(folder)
         if attempt := manifest.attempt_of(name):
             with self._leases.hold(store, attempt) as opened:
                 yield opened
@@ -59,18 +61,30 @@ class RootServer:
 
     def _list(self, folder: str | None) -> Iterable[bytes]:
         try:
-            store = folder_of(self._root, folder)
+            store = self._folder(folder)
         except NotFoundError:
             return plain(([], []))
         if (files := _files(store)) or folder:
             return plain((files, []))
-        found = history.scan(store)
-        return plain(([], [*(record.folder for record in found.records), *found.damaged]))
+        return plain(([], self._checkpoints()))
+
+    def _checkpoints(self) -> list[str | None]:
+        if (found := history.scan(self._root)).is_blank:
+            found = history.of_any_name(self._root)
+        names = [*(record.folder for record in found.records), *found.damaged]
+        self._named.update(name for name in names if history.step_of(name or "") is None)
+        return names
+
+    def _folder(self, name: str | None) -> Readable:
+        """A name that is not numbered leads somewhere only if the root has listed it."""
+        if name and history.step_of(name) is None and (name in self._named or name in self._checkpoints()):
+            return self._root.child(name)
+        return folder_of(self._root, name)
 
     def _tensors(
         self, folder: str | None, attempt: str, codec: str, requests: list[lossy.BoxRequest]
     ) -> Iterator[bytes]:
-        with self._leases.hold(folder_of(self._root, folder), attempt) as opened:
+        with self._leases.hold(self._folder(folder), attempt) as opened:
             yield from lossy.answer(opened.fill, codec, requests)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tensorkeep.errors import CorruptError, NotFoundError, StorageError
+from tensorkeep.errors import CorruptError, MismatchError, NotFoundError, StorageError
 from tensorkeep.run import history
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Best
@@ -36,11 +36,13 @@ class Mirror(Protocol):
 class Chooser:
     """Chooses for one read, on the thread that reads, and remembers which copies that read has found damaged.
 
-    Of the copies of one checkpoint, the root's is tried first, and then the mirrors' in their order.
+    Of the copies of one checkpoint, the root's is tried first, and then the mirrors' in their order. With
+    `any_name`, a `which` also picks among checkpoints of any name, where the root has no numbered ones.
     """
 
-    def __init__(self, root: Readable, which: Any, mirrors: Sequence[Mirror] = ()) -> None:
-        self._root, self.mirrors = root, mirrors
+    def __init__(self, root: Readable, which: Any, mirrors: Sequence[Mirror] = (), *, any_name: bool = False) -> None:
+        # Folders of any name may hold unrelated checkpoints, so the newest of them is no default.
+        self._root, self.mirrors, self._any_name = root, mirrors, any_name and which is not None
         self.which: Which = which if which is None or isinstance(which, str | Best) else as_step(which)
         # By mirror (`None` for the root) and checkpoint: what was wrong with that copy.
         self._failed: dict[tuple[int | None, Key], str] = {}
@@ -88,6 +90,8 @@ class Chooser:
         """The checkpoints of the root and the mirrors, as one history."""
         self.history = history.survey(self._root)
         places: dict[int | None, History] = {None: self.history}
+        if self._any_name and self.history.is_blank:
+            places[None] = history.of_any_name(self._root)
         for number, mirror in enumerate(self.mirrors):
             if number not in self._down:
                 try:
@@ -137,8 +141,11 @@ class Chooser:
             after = (matches[-1].manifest.step or 0) if matches else -1
             doubts = {folder: why for folder, why in doubts.items() if (history.step_of(folder) or 0) > after}
         else:
-            matches, wanted = [r for r in records if r.manifest.step == which], f"step {which}"
-            doubts = {folder: why for folder, why in doubts.items() if history.step_of(folder) == which}
+            matches, wanted = [r for r in records if r.number == which], f"step {which}"
+            doubts = {folder: why for folder, why in doubts.items() if history.number_in(folder) == which}
+            if len(matches) > 1 and history.step_of(matches[0].folder or "") is None:
+                names = log.some([record.folder for record in matches])
+                raise MismatchError(f"{self._root.location} has {names} with {wanted}. Pass the path of one of them.")
         if doubts:
             raise CorruptError(f"The checkpoint with {wanted} may be this one: {'; '.join(doubts.values())}.")
         if not matches:
@@ -158,12 +165,14 @@ def _choices(which: Which, records: Sequence[Record]) -> str:
     """What could have been asked for instead."""
     if not records:
         return "It has none at all."
-    steps = [f"{r.manifest.step}" + f" ({r.manifest.tag!r})" * bool(r.manifest.tag) for r in reversed(records)]
+    steps = [f"{r.number}" + f" ({r.manifest.tag!r})" * bool(r.manifest.tag) for r in reversed(records)]
     text = f"It has steps {log.some(steps)}."
-    if isinstance(which, str):
-        return f"{text} Text is taken for a tag: pass an int for a step, or nothing for the newest."
     metrics = sorted({name for record in records for name in record.manifest.metrics})
-    return f"{text} Their metrics are {log.some(metrics)}." if isinstance(which, Best) and metrics else text
+    if isinstance(which, str):
+        text += " Text is taken for a tag: pass an int for a step, or nothing for the newest."
+        best = " For the best, pass tk.Best(METRIC, MODE), or METRIC:min or METRIC:max to a command."
+        text += best * bool(metrics)
+    return text if isinstance(which, int) or not metrics else f"{text} Their metrics are {log.some(metrics)}."
 
 
 def warn_of(chosen: Record, location: str, passed_over: list[str]) -> None:

@@ -1,5 +1,6 @@
 """What a root holds: its checkpoints in the order of their commits, and what is damaged or left over."""
 
+import errno
 import os
 import re
 import time
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
+from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.runtime.threads import run_all
@@ -18,6 +19,7 @@ AnyStore = TypeVar("AnyStore", bound=Readable)
 
 # Leading zeros are a user's: such folders are read, but neither written nor pruned.
 _FOLDER = re.compile(r"checkpoint_([0-9]+)")
+_LAST_NUMBER = re.compile(r"(?<![0-9.])([0-9]+)$")
 # In seconds: a read that meets no disk.
 _QUICK_READ = 0.0002
 # How many folders of other names are searched before a fresh start.
@@ -37,6 +39,11 @@ class Record:
     @property
     def key(self) -> Key:
         return self.folder, self.manifest.attempt
+
+    @property
+    def number(self) -> int | None:
+        """The step that it is asked for by. DCP and Accelerate record none, and put a number in the folder's name."""
+        return number_in(self.folder or "") if self.manifest.step is None else self.manifest.step
 
     def store(self, root: AnyStore) -> AnyStore:
         return root.child(self.folder) if self.folder else root
@@ -65,6 +72,11 @@ class History:
         return [record for record in self.records if record.key not in self.rejected]
 
     @property
+    def is_blank(self) -> bool:
+        """Whether there is no sign of a checkpoint, not even of one that is damaged or still being saved."""
+        return not (self.records or self.damaged or self.orphans or self.drafted)
+
+    @property
     def next_step(self) -> int:
         return step_after([*(record.folder for record in self.records), *self.damaged])
 
@@ -79,6 +91,12 @@ def folder_name(step: int) -> str:
 
 def step_of(folder: str) -> int | None:
     match = _FOLDER.fullmatch(folder)
+    return int(match[1]) if match else None
+
+
+def number_in(folder: str) -> int | None:
+    """The number that a folder's name ends in, as in `step-100`."""
+    match = _LAST_NUMBER.search(folder)
     return int(match[1]) if match else None
 
 
@@ -116,21 +134,21 @@ def _has_all_indexes(files: Collection[str]) -> bool:
     return bool(attempts - {owner.split("-")[0] for owner in owners if f"{owner}.index" not in files})
 
 
-def _is_alias(root: Readable, store: Readable) -> bool:
+def _is_alias(root: Readable, store: Readable, any_name: bool) -> bool:
     """A link to another checkpoint of the same root is no second one, which pruning could count on."""
     if not os.path.islink(store.location):
         return False
     parent, name = os.path.split(os.path.realpath(store.location))
-    return step_of(name) is not None and parent == os.path.realpath(root.location)
+    return (any_name or step_of(name) is not None) and parent == os.path.realpath(root.location)
 
 
-def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -> History:
-    """The history of those of `folders` that have a checkpoint's name. `known` ones are not read again."""
+def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = (), *, any_name: bool = False) -> History:
+    """The history of those of `folders` that have a checkpoint's name, or of all. `known` ones are not read again."""
     listed = set(folders)
     found = History([record for record in known if record.folder in listed])
 
     def read_one(folder: str) -> None:
-        if _is_alias(root, store := root.child(folder)):
+        if _is_alias(root, store := root.child(folder), any_name):
             return
         try:
             return found.records.append(Record(folder, _read_file(store, manifest.NAME)))
@@ -138,6 +156,9 @@ def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -
             damage = str(error) if isinstance(error, CorruptError) else None
         if spare := spares(store, files := set(store.list().files)):
             found.records.append(Record(folder, spare[-1]))
+        elif any_name and files and not any(map(manifest.attempt_of, files)):
+            # The user's own folder, which may have a manifest.json too.
+            return
         elif damage:
             found.damaged[folder] = damage
         else:
@@ -149,14 +170,24 @@ def read(root: Readable, folders: Iterable[str], known: Iterable[Record] = ()) -
             elif _has_all_indexes(files):
                 found.orphans[folder] = f"{store.location} has its data but no {manifest.NAME}"
 
-    unread = list(filter(_FOLDER.fullmatch, listed.difference(record.folder for record in found.records)))
+    def read_unless_private(folder: str) -> None:
+        try:
+            read_one(folder)
+        except StorageError as error:
+            # A folder of any name may be somebody else's, such as lost+found.
+            if not any_name or error.errno != errno.EACCES or not os.path.isdir(root.location):
+                raise
+
+    unread = list(listed.difference(record.folder for record in found.records))
+    unread = [folder for folder in unread if any_name or _FOLDER.fullmatch(folder)]
     # Threads pay where each read is a round trip. Where it comes from memory, they only fight over the GIL.
     deadline = time.monotonic() + 25 * _QUICK_READ
     while unread and time.monotonic() < (deadline := deadline + _QUICK_READ):
-        read_one(unread.pop())
-    run_all("scan", min(len(unread) // 4, root.threads), unread, read_one)
+        read_unless_private(unread.pop())
+    run_all("scan", min(len(unread) // 4, root.threads), unread, read_unless_private)
     found.damaged, found.orphans = dict(sorted(found.damaged.items())), dict(sorted(found.orphans.items()))
-    found.records.sort(key=order)
+    # Checkpoints of any name need not be of one run, so their sequence numbers say nothing.
+    found.records.sort(key=lambda record: (record.manifest.created if any_name else 0, order(record)))
     return found
 
 
@@ -171,7 +202,7 @@ def scan(root: Readable, known: Sequence[Record] = ()) -> History:
     return _read_beside_writer(root, root.list().folders, known)
 
 
-def survey(place: Readable) -> History:
+def survey(place: Readable, known: Sequence[Record] = ()) -> History:
     """For a reader: the history of a root, or of one checkpoint's folder as if it were a root with just that."""
     files, folders = place.list()
     if manifest.NAME in files or any(map(manifest.attempt_of, files)):
@@ -183,10 +214,24 @@ def survey(place: Readable) -> History:
             # A root may hold a manifest.json of the user's own.
             if any(map(manifest.attempt_of, files)) and not any(map(_FOLDER.fullmatch, folders)):
                 raise
-    return _read_beside_writer(place, folders)
+    return _read_beside_writer(place, folders, known)
 
 
-def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[Record] = ()) -> History:
+def browse(place: Readable, known: Sequence[Record] = ()) -> History:
+    """As `survey`, but a folder without numbered checkpoints shows those of any name. Nothing is pruned on its word."""
+    found = survey(place, [record for record in known if step_of(record.folder or "") is not None])
+    return of_any_name(place, known) if found.is_blank else found
+
+
+def of_any_name(place: Readable, known: Sequence[Record] = ()) -> History:
+    """The checkpoints in a folder that a framework names, such as `checkpoint-500`, `last.ckpt` or `step-100`."""
+    folders = place.list().folders
+    return _read_beside_writer(place, folders, known, any_name=True) if folders else History()
+
+
+def _read_beside_writer(
+    root: Readable, folders: Iterable[str], known: Sequence[Record] = (), *, any_name: bool = False
+) -> History:
     """The newest checkpoint may be pruned for a newer one between a listing and the reading, time after time.
 
     So a reading that meets a folder without a checkpoint stands only once it is followed by one that finds a newer
@@ -194,14 +239,14 @@ def _read_beside_writer(root: Readable, folders: Iterable[str], known: Sequence[
     too, which a mount may give by mistake.
     """
     listed, steady = set(folders), 0
-    found = first = read(root, listed, known)
+    found = first = read(root, listed, known, any_name=any_name)
     while first.uncommitted or found.uncommitted or not listed:
         if found.records and found.records[-1] not in first.records:
             break
         earlier, listed = listed, set(root.list().folders)
         if (steady := steady + 1 if listed == earlier else 0) == 2:
             break
-        found = read(root, listed, found.records)
+        found = read(root, listed, found.records, any_name=any_name)
     return found
 
 

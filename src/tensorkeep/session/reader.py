@@ -8,7 +8,7 @@ from tensorkeep.foreign import locate
 from tensorkeep.foreign.locate import Found
 from tensorkeep.format import manifest, paths
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.run.choose import Chooser, warn_of, warn_of_none
+from tensorkeep.run.choose import Chooser, Which, warn_of, warn_of_none
 from tensorkeep.run.history import Record, read_manifest
 from tensorkeep.run.keep import Best
 from tensorkeep.runtime.caching import cached_property
@@ -133,9 +133,9 @@ def choose(place: Place, chooser: Chooser) -> tuple[Record | None, Found | None]
     return record, None
 
 
-def open_newest(place: Place) -> CheckpointReader:
-    """The checkpoint at `place`, or the newest of the root there."""
-    chooser = Chooser(place.store, None)
+def open_newest(place: Place, which: Which = None) -> CheckpointReader:
+    """The checkpoint at `place`, or the newest of the root there that `which` fits."""
+    chooser = Chooser(place.store, which, any_name=True)
     record, found = choose(place, chooser)
     if found:
         foreign = ForeignReader(found, place.store, place)

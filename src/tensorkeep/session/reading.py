@@ -108,10 +108,10 @@ def restore(
 
 
 @interrupts.held()
-def read_alone(place: Place, purpose: str, read: Callable[[CheckpointReader], Value]) -> Value:
-    """What `read` makes of the newest good checkpoint at `place`, in this process alone."""
+def read_alone(place: Place, purpose: str, read: Callable[[CheckpointReader], Value], which: Which = None) -> Value:
+    """What `read` makes of the newest good checkpoint at `place` that `which` fits, in this process alone."""
     wait_for_loose_saves()
-    found = first_good(place, Chooser(place.store, None), Ranks("self").exchange(purpose), read)
+    found = first_good(place, Chooser(place.store, which, any_name=True), Ranks("self").exchange(purpose), read)
     if found is None:
         raise nothing_at(place)
     return found[1]

@@ -62,6 +62,8 @@ class Written(msgspec.Struct, array_like=True, gc=False):
     per_rank: list[str]
     # The lowest format version that can hold them.
     version: int = 1
+    # The part of `size` that is shared with the checkpoint before.
+    shared: int = 0
 
 
 def complete(draft: Manifest, written: list[Written]) -> Manifest:
@@ -70,6 +72,7 @@ def complete(draft: Manifest, written: list[Written]) -> Manifest:
         version=max(rank.version for rank in written),
         created=time.time(),
         size=sum(rank.size for rank in written),
+        written=sum(rank.size - rank.shared for rank in written),
         nan=any(rank.has_nan for rank in written),
         per_rank=sorted({path for rank in written for path in rank.per_rank}),
         indexes=[rank.index for rank in written],
@@ -180,7 +183,8 @@ class Job:
         # From here on the leader may commit, whatever this rank hears of it.
         self._names = []
         size = len(data) + sum(file.size for file in files)
-        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank, staged.version)
+        shared = sum(files[number].size for number in staged.transfer.shared_files())
+        written = Written(manifest.seal(data), size, staged.transfer.has_nan, per_rank, staged.version, shared)
         return exchange.ask(written, partial(self._commit, staged), (Written, Manifest))
 
     def _commit(self, staged: Staged, written: list[Written]) -> Manifest:

@@ -188,6 +188,10 @@ class Transfer:
         for sink in self._sinks:
             sink.abort()
 
+    def shared_files(self) -> list[int]:
+        """After `finish`: the files that were not written, since the checkpoint before has them."""
+        return [file for file, sink in enumerate(self._sinks) if isinstance(sink, sinks.SharedSink)]
+
     def _describe(self) -> tuple[list[index.File], list[index.Shard]]:
         layout = self._layout
         checksums = [b""] * len(layout.parts)
