@@ -162,7 +162,7 @@ def storage(page):
 def peers(page):
     """Each rank has a folder of its own, and so is a node."""
     served = saved("served")["model"]
-    shutil.copytree("served", f"node-{dist.get_rank()}/runs/gpt2")
+    shutil.copytree("served/checkpoint_1200", f"node-{dist.get_rank()}/runs/gpt2/checkpoint_1200")
     os.chdir(f"node-{dist.get_rank()}")
     page.names |= {"model": net(), "state": training()["state"]}
     page.places["/dev/shm"] = "shm"
