@@ -20,6 +20,7 @@ from tensorkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from tensorkeep.api.averaging import average
     from tensorkeep.api.checkpoint import Checkpoint, Restored
     from tensorkeep.api.checkpointer import Checkpointer
     from tensorkeep.api.converting import export
@@ -53,6 +54,7 @@ __all__ = [
     "StorageError",
     "Trainable",
     "UnsupportedError",
+    "average",
     "checkpoints",
     "export",
     "load",
@@ -66,6 +68,7 @@ __all__ = [
 # Imported at first use: most need torch, which takes seconds, and the command line must not wait for it.
 _HOMES = {
     "api.functions": ("load", "restore", "save"),
+    "api.averaging": ("average",),
     "api.checkpoint": ("Checkpoint", "Restored"),
     "api.checkpointer": ("Checkpointer",),
     "api.converting": ("export",),

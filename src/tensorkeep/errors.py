@@ -10,6 +10,7 @@ _EXTRAS = {
     "transformers": "transformers",
     "cloud": "obstore",
     "peers": "grpc",
+    "plot": "matplotlib",
 }
 
 

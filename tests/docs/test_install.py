@@ -30,6 +30,7 @@ CORE = [
 # Each fails before it makes a request, since the package that would make it is not there.
 COMMANDS = {
     "ls s3://bucket/run": "cloud",
+    "history run --plot run.png": "plot",
     "copy run gs://bucket/run": "cloud",
     "show tk://127.0.0.1:1": "peers",
     "serve run --bind 127.0.0.1:0": "peers",
@@ -107,5 +108,5 @@ def test_the_extras_that_errors_and_docs_name_are_those_of_the_project():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"].keys()
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
-    assert set(CALLS.values()) == extras - {"dev", "test"}
+    assert {*CALLS.values(), *COMMANDS.values()} == extras - {"dev", "test"}
     assert set(re.findall(r'pip install "\.\[(\w+)\]"', text)) <= extras

@@ -115,6 +115,11 @@ class Restored:
         return self.checkpoint is not None
 
 
+def reader_of(checkpoint: Checkpoint) -> CheckpointReader:
+    """It knows the store's settings, which the path does not."""
+    return checkpoint._reader  # noqa: SLF001
+
+
 def as_restored(outcome: "Outcome | None") -> Restored:
     if outcome is None:
         return Restored()

@@ -7,25 +7,27 @@ from pathlib import Path
 import torch
 
 from tensorkeep.api.listing import StorageOptions
+from tensorkeep.engine.read.source import Source
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import StorageError, UnsupportedError
 from tensorkeep.foreign import on_demand
 from tensorkeep.foreign.export.targets import Export, Progress, Target
 from tensorkeep.foreign.source import Foreign
 from tensorkeep.format import manifest
-from tensorkeep.format.manifest import Label
+from tensorkeep.format.manifest import Label, Manifest
+from tensorkeep.format.notes import Notes
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.choose import Which
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import reading
 from tensorkeep.session.destinations import Folder
-from tensorkeep.session.reader import CheckpointReader, ForeignReader, open_newest
+from tensorkeep.session.reader import CheckpointReader, open_newest
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.session import Session
-from tensorkeep.state.kinds.noted import Noted
+from tensorkeep.state.kinds.noted import with_notes
 from tensorkeep.state.selection import Patterns
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.place import Location
+from tensorkeep.storage.place import Location, Place
 
 
 def export(
@@ -87,17 +89,23 @@ def run_export(
 def import_checkpoint(
     source: Location, which: Which, path: Location, force: bool, progress: Progress
 ) -> CheckpointReader:
-    place, foreign = place_at(path), open_newest(place_at(source), which)
-    if not isinstance(foreign, ForeignReader):
+    foreign = open_newest(place_at(source), which)
+    if not isinstance(opened := foreign.source, Foreign):
         raise ValueError(f"{foreign.path} is a tensorkeep checkpoint already. `tensorkeep copy` copies it.")
+    return save_source(opened, opened.notes_with_tokenizer(), foreign.manifest, free_place(path, force), progress)
+
+
+def free_place(path: Location, force: bool) -> Place:
+    place = place_at(path)
     if not force and manifest.NAME in place.store.list().files:
         raise StorageError(f"{place.store.location} has a checkpoint. Pass --force to replace it.")
+    return place
+
+
+def save_source(source: Source, notes: Notes, about: Manifest, place: Place, progress: Progress) -> CheckpointReader:
+    """Stream the source's values into a checkpoint, with the step and the origin in `about`."""
     session = Session(SaveOptions(reuse=False), partial(Ranks, "self"))
-    with progress(sum(stored.size for stored in on_demand.handles(foreign.tree))) as advance:
-        state, folder = on_demand.state(foreign.source, advance), Folder(place, origin=foreign.manifest.origin)
-        if isinstance(opened := foreign.source, Foreign):
-            state |= {entry: Noted(state[entry], note) for entry, note in opened.notes_with_tokenizer().items()}
-        saved: Pending[CheckpointReader] = session.save(
-            state, folder, partial(Label, foreign.manifest.step), blocking=True
-        )
+    with progress(sum(stored.size for stored in on_demand.handles(source.tree()))) as advance:
+        state, folder = with_notes(on_demand.state(source, advance), notes), Folder(place, origin=about.origin)
+        saved: Pending[CheckpointReader] = session.save(state, folder, partial(Label, about.step), blocking=True)
     return saved.result()

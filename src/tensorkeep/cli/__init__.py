@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli import check, convert, copy, diff, ls, output, prune, serve, show, verify
+from tensorkeep.cli import average, check, convert, copy, diff, history, ls, output, prune, serve, show, verify
 from tensorkeep.errors import CheckpointError, NotFoundError
 
 app = typer.Typer(
@@ -45,6 +45,8 @@ for command in (ls.ls, show.show, verify.verify, diff.diff, prune.prune, copy.co
     app.command()(command)
 app.command("import")(convert.import_)
 app.command()(convert.export)
+app.command()(average.average)
+app.command()(history.history)
 app.command()(serve.serve)
 # Options after the command's first word are the script's.
 app.command(context_settings={"allow_interspersed_args": False})(check.check)

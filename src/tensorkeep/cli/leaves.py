@@ -1,13 +1,11 @@
 """A stored tree in words and sizes, for `show` and `diff`. It needs torch, so they import it late."""
 
 import reprlib
-from collections.abc import Iterator
 from typing import Any
 
-from tensorkeep.format import composite, dtypes, paths, tree
+from tensorkeep.cli.stats import Stats
+from tensorkeep.format import composite, dtypes, tree
 from tensorkeep.format.paths import Keys
-from tensorkeep.format.typed import Typed
-from tensorkeep.runtime import log
 from tensorkeep.state.selection import HOLE
 
 _short = reprlib.Repr()
@@ -43,18 +41,11 @@ def describe(leaf: Any) -> dict[str, Any]:
     return {"dtype": dtype, "shape": list(shape), "size": size(leaf), **codec}
 
 
-def rows(node: Any, indent: str = "") -> Iterator[list[object]]:
-    """The tree below `node` as a drawing, with a size and a description beside each name."""
-    items = [(key, item) for key, item in tree.children(node) or () if item is not HOLE]
-    for position, (key, item) in enumerate(items, 1):
-        branch, below = ("└─ ", "   ") if position == len(items) else ("├─ ", "│  ")
-        name = indent + branch + paths.escape(key)
-        if tree.children(item) is not None and item:
-            kind = item.name if type(item) is Typed else ""
-            yield [name, log.size_text(total) if (total := size(item)) else "", kind]
-            yield from rows(item, indent + below)
-        elif "size" in (leaf := describe(item)):
-            lossy = f"  lossy: {leaf['codec']}" if "codec" in leaf else ""
-            yield [name, log.size_text(leaf["size"]), f"{leaf['dtype']} {leaf['shape']}{lossy}"]
-        else:
-            yield [name, "", leaf["value"]]
+def figures(leaf: Any, measured: dict[tree.Stored, Stats]) -> dict[str, Any]:
+    """What `--stats` adds to `describe`. Of a sparse or quantized tensor, only the counts mean anything."""
+    if not (parts := [measured[part] for part in tree.handles(leaf) if part in measured]):
+        return {}
+    stats = sum(parts, Stats())
+    return {
+        "stats": {**(stats if isinstance(leaf, tree.Stored) else Stats()).figures(), "nan": stats.nan, "inf": stats.inf}
+    }

@@ -184,6 +184,14 @@ class NativeSource:
         """The shards in which a tensor is stored."""
         return [box for _, _, box in self._locate(stored, boxes.whole(stored.shape))] if stored.size else []
 
+    def checksums(self, stored: Stored) -> tuple[tuple[Box, int, int, str | None, bytes], ...]:
+        """For each shard of a tensor: its box, where its chunks are cut, its codec, and their stored checksums."""
+        shards = [shard for _, shard, _ in self._locate(stored, boxes.whole(stored.shape))] if stored.size else []
+        return tuple(
+            (s.box, s.chunk, s.start % s.chunk, s.packing.codec if s.packing else None, (s.packing or s).checksums)
+            for s in shards
+        )
+
     def _locate(self, stored: Stored, box: Box, ranks: Sequence[int] | None = None) -> list[tuple[int, Shard, Box]]:
         """The shards that `box` touches, each with its rank and the overlap."""
         found = []
