@@ -139,7 +139,7 @@ def test_a_reader_that_has_gone_pins_nothing(serve, root):
 
 
 def test_idle_leases_end_before_the_descriptors_do(serve, root, monkeypatch):
-    monkeypatch.setattr(served, "_descriptors", lambda: 16)
+    monkeypatch.setattr(served.descriptors, "limit", lambda: 16)
     url = serve(fill(root, range(12))).url
     assert [checkpoint["w"][0] for checkpoint in tk.checkpoints(url)] == list(range(12))
     assert len([file for file in psutil.Process().open_files() if file.path.startswith(str(root))]) <= 6

@@ -7,83 +7,33 @@ import heapq
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cached_property
-from typing import NoReturn
 
-from tensorkeep.devices.arena import Slot
 from tensorkeep.engine.read.native import NativeSource
-from tensorkeep.errors import CorruptError, NotFoundError
-from tensorkeep.format import manifest
+from tensorkeep.errors import NotFoundError
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.format.tree import Read
 from tensorkeep.peers.protocol import READ_THREADS
 from tensorkeep.run import history
+from tensorkeep.run.open_files import OpenFiles, files_of
 from tensorkeep.runtime import threads
-from tensorkeep.storage.store import PAGE, Listing, Readable, Reader
+from tensorkeep.storage.store import Readable
 from tensorkeep.wire import DHTExpiration, HeapEntry, ValueWithExpiration
 
 # A checkpoint's folder and attempt.
 _Key = tuple[str, str]
 
 
-@dataclass
-class _SharedReader:
-    reader: Reader
-    size: int
-    stamp: str | None = None
-
-    def read(self, offset: int, length: int, scratch: memoryview) -> memoryview:
-        return self.reader.read(offset, length, scratch)
-
-    def read_cached(self, offset: int, into: memoryview) -> bool:
-        return self.reader.read_cached(offset, into)
-
-    def close(self) -> None:
-        """The lease closes the file."""
-
-
-def files_of(names: list[str], attempt: str) -> list[str]:
-    return [name for name in names if manifest.attempt_of(name) == attempt and name.startswith(f"{attempt}-")]
-
-
-class OpenCheckpoint:
-    """The open files of one committed checkpoint, as a `Readable`. The server's threads share it."""
-
-    threads = READ_THREADS
+class OpenCheckpoint(OpenFiles):
+    """The open files of one committed checkpoint. The server's threads share it."""
 
     def __init__(self, store: Readable, described: Manifest) -> None:
-        self.location, self._manifest, self.request = store.location, described, store.request
-        self.readers: dict[str, Reader] = {}
+        super().__init__(store, files_of(store.list().files, described.attempt))
+        self.threads, self._manifest = READ_THREADS, described
         # The calls that are using the files now.
         self.users = 0
         self._planning = threading.Lock()
-        try:
-            for name in files_of(store.list().files, described.attempt):
-                # A reader that needs the file will find it missing.
-                with suppress(NotFoundError, CorruptError):
-                    self.readers[name] = store.open(name)
-        except BaseException:
-            self.close()
-            raise
-
-    def child(self, name: str) -> NoReturn:
-        raise NotFoundError(f"{self.location} has no folders")
-
-    def list(self) -> Listing:
-        return Listing([*self.readers], [])
-
-    def open(self, name: str) -> Reader:
-        if name not in self.readers:
-            raise NotFoundError(f"{self.location}/{name} is missing")
-        return _SharedReader(self.readers[name], self.readers[name].size)
-
-    def get(self, name: str, limit: int) -> bytes:
-        if (reader := self.open(name)).size > limit:
-            raise CorruptError(f"{self.location}/{name} has {reader.size} bytes, over the limit of {limit}")
-        scratch = Slot(reader.size + 2 * PAGE)
-        return bytes(reader.read(0, reader.size, scratch.view))
 
     @cached_property
     def _source(self) -> NativeSource:
@@ -94,10 +44,6 @@ class OpenCheckpoint:
             # This loads the indexes, which only one thread may do.
             self._source.plan(reads)
         self._source.read(reads)
-
-    def close(self) -> None:
-        for reader in self.readers.values():
-            reader.close()
 
 
 class Leases:

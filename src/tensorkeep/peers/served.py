@@ -1,16 +1,17 @@
 """A root as `tensorkeep serve` shows it: its committed checkpoints, and nothing else."""
 
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tensorkeep.errors import CorruptError, NotFoundError
 from tensorkeep.format import manifest
 from tensorkeep.peers import lossy
 from tensorkeep.peers.files import file_calls, folder_of
-from tensorkeep.peers.leases import Leases, files_of
+from tensorkeep.peers.leases import Leases
 from tensorkeep.peers.server import Server, plain
 from tensorkeep.run import history
+from tensorkeep.run.open_files import files_of
+from tensorkeep.runtime import descriptors
 from tensorkeep.storage.store import Readable
 
 
@@ -34,7 +35,7 @@ class RootServer:
         # The checkpoints of other names that the root has been seen to have.
         self._named: set[str | None] = set()
         # A file takes two descriptors, and the next lease and the connections need some too.
-        self._leases = Leases(lease, _descriptors() // 4)
+        self._leases = Leases(lease, descriptors.limit() // 4)
         methods = file_calls(self._lend)
         methods.update(list=self._list, tensors=self._tensors)
         try:
@@ -99,15 +100,3 @@ def _files(store: Readable) -> list[str]:
         ours = [name for name in store.list().files if manifest.attempt_of(name)]
         return [manifest.NAME, *ours] if ours else []
     return [manifest.NAME, *files_of(store.list().files, attempt)]
-
-
-def _descriptors() -> int:
-    """How many files this process may have open, once it has asked for all that it can get."""
-    if sys.platform == "win32":
-        return 8192
-    import resource
-
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
