@@ -276,3 +276,15 @@ def contexts_after_a_run_on_the_second_gpu(root, is_current):
 @pytest.mark.parametrize("is_current", [True, False])
 def test_a_run_on_one_gpu_creates_no_context_on_another(is_current, root):
     assert in_new_process(contexts_after_a_run_on_the_second_gpu, root, is_current) == [False, True]
+
+
+def test_a_metric_that_is_dropped_is_not_read_from_the_device(root):
+    state = build()
+    train(state)
+    with tk.Checkpointer(root, state, every=100, keep=tk.Best("loss", "min")) as ckpt:
+        ckpt.save(1, metrics={"loss": 0.5}).result()
+        ckpt.maybe_save(2)
+        loss = torch.ones((), device=DEVICE)
+        with counted() as counts, pytest.warns(tk.CheckpointWarning, match="may have kept"):
+            ckpt.maybe_save(3, metrics={"loss": loss})
+    assert not any(counts.get(name) for name in ("syncs", "d2h_blocking", "d2h_async"))

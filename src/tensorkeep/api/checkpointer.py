@@ -11,6 +11,7 @@ from typing import Any, Self
 from tensorkeep.api.checkpoint import Checkpoint, Restored, as_restored
 from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.write.save import SaveOptions
+from tensorkeep.engine.write.stats import Stats
 from tensorkeep.errors import CheckpointError, Preempted, RankError
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Group, Ranks
@@ -21,6 +22,7 @@ from tensorkeep.runtime import interrupts, log
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import observer, schedule
 from tensorkeep.session.destinations import Destination, MirroredRoot, ReplicatedRoot, Root
+from tensorkeep.session.dropped import DroppedMetrics
 from tensorkeep.session.pacing import Pacer
 from tensorkeep.session.rescue import NoRescue, Rescuer
 from tensorkeep.session.schedule import Every
@@ -156,6 +158,7 @@ class Checkpointer:
             else ReplicatedRoot(place, make_root, positive(replicas, "replicas"), reuse, ranks, lambda: tracker.is_busy)
         )
         self._state, self._ranks = state, ranks
+        self._dropped = DroppedMetrics(rules, self._destination.known, ranks)
         session = self._session = Session(options, lambda: ranks, tracker=tracker)
         self._tenant = Tenant(place.store, ranks, tracker, self._hand_over)
         # Why it takes no more calls, once it does not.
@@ -177,6 +180,27 @@ class Checkpointer:
             self._rescuer.has_stepped = any(optimizer.state for optimizer in survey.optimizers(state))
         self._stuck = StuckExit(self._pacer.signals, ranks, tracker, self._rescuer) if self._pacer else None
         self._endings = [weakref.finalize(self, part.close) for part in (self._rescuer, self._stuck) if part]
+
+    @property
+    def stats(self) -> Stats | None:
+        """What the last finished save has cost, or `None` before the first. A failed save does not count.
+
+        It is a dict for a tracker, and its items can also be read as attributes:
+
+        - `blocked`: the seconds that the call took, including its wait for the save before.
+        - `stalled`: the seconds that training waited for copies afterwards, in `step()` or on the GPU.
+        - `durable`: the seconds from the call to the commit. Pruning and a mirror come later.
+        - `size`: the checkpoint's bytes.
+        - `written`: those of its bytes that are not shared with the checkpoint before.
+
+        On many ranks the times are this rank's own, and the bytes are those of all ranks together. Reading it never
+        waits, so one rank may do so alone.
+
+        Examples:
+            >>> if ckpt.stats:
+            ...     wandb.log(ckpt.stats, step=step)
+        """
+        return (stats := self._session.stats) and Stats(stats)
 
     def register(self, **entries: Any) -> None:
         """Add entries to the state.
@@ -239,7 +263,8 @@ class Checkpointer:
 
         def describe() -> Label:
             self._warn_of_gradients()
-            return label(step, tag, metrics)
+            self._dropped.restart(described := label(step, tag, metrics))
+            return described
 
         future = self._session.save(self._state, self._destination, describe, result=Checkpoint)
         self._has_begun = True
@@ -262,7 +287,9 @@ class Checkpointer:
 
         Args:
             step: The number of steps that are done.
-            metrics: As for `save`.
+            metrics: As for `save`. A call that does not save drops them, so pass a metric that `keep` ranks by to
+                `save`. There is one warning if `tk.Best` would have kept a dropped value. A tensor on a GPU is not
+                read for this, and gets the warning whatever its value.
 
         Returns:
             The future of `save`, or `None` if no save was due.
@@ -294,8 +321,11 @@ class Checkpointer:
             self._destination.flush(together=True, quietly=True)
             self._pacer.signals.pass_on()
             raise Preempted(step)
-        is_due = observer.current.wants_save(self._state, self._destination, step) or verdict.is_due
-        return self.save(step, metrics=metrics) if is_due else None
+        if observer.current.wants_save(self._state, self._destination, step) or verdict.is_due:
+            return self.save(step, metrics=metrics)
+        if metrics is not None:
+            self._dropped.check(step, metrics)
+        return None
 
     @interrupts.held()
     def restore(
@@ -393,6 +423,7 @@ class Checkpointer:
             resize=resize,
         )
         restored, self._has_begun = as_restored(outcome), True
+        self._dropped.restart()
         if self._rescuer:
             self._rescuer.forget(restored.step)
         if self._pacer:

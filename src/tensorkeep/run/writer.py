@@ -77,6 +77,10 @@ class RootWriter:
         """The number of the last commit of this run that the writer knows of."""
         return self._sequence
 
+    def known(self) -> Sequence[Record]:
+        """The checkpoints that the rules rank, as far as the writer has seen them. Any thread may ask."""
+        return cache.found.records if (cache := self._cache) else ()
+
     def resume(self, found: History) -> None:
         """A restore has seen `found`, so saves continue that run."""
         self._sequence, self._has_started = max(self._sequence, found.sequence), True

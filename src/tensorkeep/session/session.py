@@ -11,6 +11,7 @@ from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.restore import RestoreOptions
 from tensorkeep.engine.write.job import Job
 from tensorkeep.engine.write.save import SaveOptions, Saver
+from tensorkeep.engine.write.stats import Stats
 from tensorkeep.errors import CheckpointError
 from tensorkeep.format.manifest import Label
 from tensorkeep.ranks.group import Ranks
@@ -58,6 +59,8 @@ class Session:
         self.tracker = tracker or Tracker(is_loose=True)
         self._options, self._find_ranks, self._snapshots = options, ranks, snapshots
         self._resources = PerProcess(_Resources)
+        # Of the last save that has succeeded. That save's thread sets it.
+        self.stats: Stats | None = None
         exits.prepare()
 
     @interrupts.held()
@@ -93,9 +96,13 @@ class Session:
             except BaseException as error:
                 job.end(error)
                 raise
-            future = self.tracker.start_save(
-                lambda: result(CheckpointReader(*finish())), job.end, path, not blocking, job.has_made_room
-            )
+
+            def run() -> Result:
+                reader = CheckpointReader(*finish())
+                self.stats = job.stats
+                return result(reader)
+
+            future = self.tracker.start_save(run, job.end, path, not blocking, job.has_made_room)
         if blocking or exits.is_in_exit_handler():
             future.result()
         if exits.is_in_exit_handler():
@@ -138,6 +145,7 @@ class Session:
             job.end(error)
             raise
         finish()
+        self.stats = job.stats
 
     def wait(self) -> None:
         """Finish what is in flight, and raise a failure that has not been raised yet."""

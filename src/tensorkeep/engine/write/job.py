@@ -12,6 +12,7 @@ import msgspec
 from torch.optim import Optimizer
 
 from tensorkeep.engine.write.layout_cache import LayoutCache
+from tensorkeep.engine.write.stats import Stats
 from tensorkeep.engine.write.transfer import Transfer
 from tensorkeep.errors import CheckpointError, NotFoundError, RankError, StorageError, UnsupportedError
 from tensorkeep.format import index, manifest
@@ -125,6 +126,8 @@ class Job:
         # `ranks` holds the rendezvous store, which must last as long as the save.
         self._ranks, self.exchange = ranks, ranks.exchange("save")
         self.has_ended = threading.Event()
+        # Once it has succeeded.
+        self.stats: Stats | None = None
         self._target: Target | None = target
         # Done if the next save may begin while this one prunes.
         self.has_made_room: Pending[None] = Pending()

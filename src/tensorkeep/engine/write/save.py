@@ -14,6 +14,7 @@ from tensorkeep.devices.arena import BLOCK, Arena
 from tensorkeep.engine.write import agree, layout, lossy
 from tensorkeep.engine.write.job import Earlier, Job, Staged
 from tensorkeep.engine.write.layout_cache import LayoutCache
+from tensorkeep.engine.write.stats import Stats
 from tensorkeep.engine.write.transfer import Transfer
 from tensorkeep.errors import RankError
 from tensorkeep.format.index import Index
@@ -152,8 +153,10 @@ class Saver:
         # The checkpoint stands, so not even a filter that turns warnings into errors may fail the save.
         with suppress(Warning):
             job.end(None)
-            stalled = transfer.waited + transfer.stalled
-            self.cost = blocked + stalled + (transfer.threads.cpu_time + time.thread_time()) / cores()
+        stalled, written = transfer.waited + transfer.stalled, committed.written or 0
+        job.stats = Stats(blocked=blocked, stalled=stalled, durable=durable, size=committed.size, written=written)
+        self.cost = blocked + stalled + (transfer.threads.cpu_time + time.thread_time()) / cores()
+        with suppress(Warning):
             log.logger.info(
                 "Saved %s: %s, blocked %.1f ms%s, durable after %.2f s",
                 *(location, log.size_text(committed.size), blocked * 1e3),

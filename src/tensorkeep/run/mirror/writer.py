@@ -21,6 +21,7 @@ class MirroredWriter:
         self, root: Readable, rules: Sequence[Policy] | None, start_over: bool, uploader: MirrorUploader
     ) -> None:
         self._writer = RootWriter(root, rules, start_over, in_use=uploader.in_use)
+        self.known = self._writer.known
         self._start_over, self._uploader, self._mirror = start_over, uploader, uploader.root
         # The last sequence number of both roots when this run started or resumed; `None` before that.
         self._after: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorkeep.engine.write.job import Target
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.run.choose import Mirror
-from tensorkeep.run.history import History
+from tensorkeep.run.history import History, Record
 from tensorkeep.storage.place import Place
 
 
@@ -20,6 +20,10 @@ class Destination:
 
     def resume(self, found: History, exchange: Exchange) -> None:
         """A restore has ended, in which the leader has seen `found`."""
+
+    def known(self) -> Sequence[Record]:
+        """On the leader: the checkpoints that pruning ranks. It reads nothing."""
+        return ()
 
     def take_lead(self) -> None:
         """This rank leads a rescue in the stead of one that is lost, whose run has begun."""

@@ -6,7 +6,7 @@ from tensorkeep.errors import CheckpointError
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run import history
-from tensorkeep.run.history import History
+from tensorkeep.run.history import History, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.mirror.root import MirrorRoot
 from tensorkeep.run.mirror.uploader import MirrorUploader
@@ -43,6 +43,9 @@ class MirroredRoot(Destination):
 
     def resume(self, found: History, exchange: Exchange) -> None:
         self.writer.resume(found)
+
+    def known(self) -> Sequence[Record]:
+        return self.writer.known()
 
     def take_lead(self) -> None:
         self.uploader.root.peek()

@@ -8,7 +8,7 @@ from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.run import history
 from tensorkeep.run.folder_writer import FolderWriter
-from tensorkeep.run.history import History
+from tensorkeep.run.history import History, Record
 from tensorkeep.run.keep import Policy
 from tensorkeep.run.writer import RootWriter
 from tensorkeep.session.destinations.base import Destination
@@ -29,6 +29,9 @@ class Root(Destination):
 
     def resume(self, found: History, exchange: Exchange) -> None:
         self.writer.resume(found)
+
+    def known(self) -> Sequence[Record]:
+        return self.writer.known()
 
     def take_lead(self) -> None:
         self.writer.resume(history.survey(self.place.store))

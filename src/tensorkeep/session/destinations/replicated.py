@@ -1,11 +1,11 @@
 """A root on each node's own disk, with copies on other nodes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorkeep.ranks.exchange import Exchange
 from tensorkeep.ranks.group import Ranks
-from tensorkeep.run.history import History
+from tensorkeep.run.history import History, Record
 from tensorkeep.session.destinations.base import Destination
 from tensorkeep.session.destinations.mirrored import MirroredRoot
 from tensorkeep.storage.place import Place
@@ -39,6 +39,9 @@ class ReplicatedRoot(Destination):
     def resume(self, found: History, exchange: Exchange) -> None:
         self._replicas.replenish(found, exchange)
         self._root.resume(found, exchange)
+
+    def known(self) -> Sequence[Record]:
+        return self._root.known()
 
     def flush(self, *, together: bool, quietly: bool) -> None:
         self._root.flush(together=together, quietly=quietly)
