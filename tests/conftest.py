@@ -29,6 +29,7 @@ REST = [
     "peers/test_replicas.py",
     "ranks/test_against_dcp.py",
     "ranks/test_layouts.py",
+    "ranks/test_living.py",
     "ranks/test_nodes.py",
     "ranks/test_store_load.py",
     "ranks/test_wrappers.py",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tensorkeep.api.checkpoint import Checkpoint, Restored
     from tensorkeep.api.checkpointer import Checkpointer
     from tensorkeep.api.converting import export
+    from tensorkeep.api.following import follow
     from tensorkeep.api.functions import load, restore, save
     from tensorkeep.api.listing import checkpoints, open
     from tensorkeep.api.types import register_type
@@ -57,6 +58,7 @@ __all__ = [
     "average",
     "checkpoints",
     "export",
+    "follow",
     "load",
     "open",
     "register_type",
@@ -72,6 +74,7 @@ _HOMES = {
     "api.checkpoint": ("Checkpoint", "Restored"),
     "api.checkpointer": ("Checkpointer",),
     "api.converting": ("export",),
+    "api.following": ("follow",),
     "api.listing": ("checkpoints", "open"),
     "api.types": ("register_type",),
     "run.keep": ("Best", "Last", "MultipleOf"),

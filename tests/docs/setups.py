@@ -1,5 +1,6 @@
 """For each page: what its blocks take for granted, then `yield` while they run, then what they must have done."""
 
+import copy
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -97,6 +99,17 @@ def cli(page):
             checkpointer.save(step, metrics={"val_loss": loss})
     yield
     assert steps("runs/tiny") == [1000, 2000, 3000]
+
+
+def runs(page):
+    trained, logged, seen = saved("runs/gpt2", 1990), [], []
+    page.names |= training() | {"batch": torch.ones(4, 8)}
+    page.names["evaluate"] = lambda model: seen.append(copy.deepcopy(model)) or 0.25
+    page.names["wandb"] = SimpleNamespace(log=lambda stats, step: logged.append(stats))
+    with mock.patch("tensorkeep.session.schedule.patience", return_value=0):
+        yield
+    assert_same_weights(seen[0], trained["model"])
+    assert logged[0]["written"] > 0
 
 
 def resume(page):

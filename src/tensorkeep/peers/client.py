@@ -7,7 +7,7 @@ from typing import Any
 from tensorkeep.devices import memory
 from tensorkeep.engine.read.source import SourceProvider
 from tensorkeep.errors import CorruptError
-from tensorkeep.format.manifest import Count, Manifest
+from tensorkeep.format.manifest import Count, Manifest, index_name
 from tensorkeep.peers import address
 from tensorkeep.peers.calls import PeerClient, payload
 from tensorkeep.peers.lossy import LossyPeerSource
@@ -79,6 +79,9 @@ class PeerStore(SourceProvider):
 
     def get(self, name: str, limit: int) -> bytes:
         return bytes(self._client.call("get", (self._folder, name, limit), limit, payload))
+
+    def lease(self, attempt: str) -> None:
+        self.open(index_name(attempt, 0))
 
     def source(self, described: Manifest) -> PeerSource:
         source = LossyPeerSource if self._client.address.codec else PeerSource

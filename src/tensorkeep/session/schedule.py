@@ -1,5 +1,6 @@
 """When a save is due: by steps, by the clock, or by what saves cost."""
 
+import math
 import numbers
 import re
 import reprlib
@@ -111,13 +112,32 @@ def cadence(every: Any) -> Cadence:
     if isinstance(every, numbers.Integral) and not isinstance(every, bool) and int(every) > 0:
         return Steps(int(every))
     if isinstance(every, str):
-        text = every.strip().lower()
-        if text == "auto":
+        if every.strip().lower() == "auto":
             return Auto()
-        terms = _TERM.findall(text) if len(text) < 100 and not _TERM.sub("", text) else []
-        if all(unit in _UNITS for _, unit in terms) and (total := sum(float(n) * _UNITS[u] for n, u in terms)):
-            return Interval(total)
+        if seconds := _seconds(every):
+            return Interval(seconds)
     raise ValueError(
         f"every={reprlib.repr(every)} is not understood. Pass a number of steps (500), a duration "
         '("90s", "10min", "1.5 h" or a timedelta), or "auto".'
     )
+
+
+def patience(timeout: Any) -> float:
+    """In seconds. `None` is for ever."""
+    seconds = math.inf if timeout is None else _seconds(timeout) if isinstance(timeout, str) else timeout
+    if isinstance(seconds, timedelta):
+        seconds = seconds.total_seconds()
+    if isinstance(seconds, numbers.Real) and not isinstance(seconds, bool) and float(seconds) >= 0:
+        return float(seconds)
+    raise ValueError(
+        f"timeout={reprlib.repr(timeout)} is not understood. Pass a number of seconds (600), a duration "
+        '("90s", "10min", "1.5 h" or a timedelta), or None.'
+    )
+
+
+def _seconds(duration: str) -> float | None:
+    text = duration.strip().lower()
+    terms = _TERM.findall(text) if len(text) < 100 and not _TERM.sub("", text) else []
+    if terms and all(unit in _UNITS for _, unit in terms):
+        return sum(float(number) * _UNITS[unit] for number, unit in terms)
+    return None

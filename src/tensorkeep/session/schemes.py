@@ -10,7 +10,7 @@ from tensorkeep.errors import StorageError, UnsupportedError
 from tensorkeep.session import observer
 from tensorkeep.storage import objects
 from tensorkeep.storage.local import LocalStore
-from tensorkeep.storage.place import Location, Place
+from tensorkeep.storage.place import Location, Place, Placed
 from tensorkeep.storage.store import Readable
 
 # Takes the scheme, what follows its "://", and the `storage_options`. It sends nothing.
@@ -32,6 +32,8 @@ SCHEMES: dict[str, Connect] = {
 
 def place_at(location: Location, storage_options: Mapping[str, Any] | None = None) -> Place:
     """The place at a path or a URL. A relative path counts from where the process is now."""
+    if isinstance(location, Placed):
+        return location.place
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(
             f"The place of a checkpoint is a path or a URL, not a value of type {type(location).__name__}. "

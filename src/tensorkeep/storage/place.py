@@ -29,6 +29,12 @@ class Place:
         return self.store if spelling == self.spelling else self.resolve(spelling)
 
 
+class Placed:
+    """A location that brings its own place."""
+
+    place: Place
+
+
 def is_same(one: Readable, other: Readable) -> bool:
     """Whether two spellings lead to one folder."""
     if isinstance(one, LocalStore) and isinstance(other, LocalStore):

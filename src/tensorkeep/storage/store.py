@@ -94,6 +94,14 @@ class Reopenable(Protocol):
 
 
 @runtime_checkable
+class Leasing(Protocol):
+    """A checkpoint's folder whose server keeps the files readable for a while, though they are deleted."""
+
+    def lease(self, attempt: str) -> None:
+        """Take or renew the lease. `NotFoundError` if it is too late for that."""
+
+
+@runtime_checkable
 class Writable(Readable, Protocol):
     """A folder to which a rank can add its own files."""
 

@@ -135,3 +135,12 @@ def test_the_example_resumes_and_keeps_the_best_two_and_the_last(root):
     main(root, epochs=4)
     assert names(root) == ["epoch=2.ckpt", "epoch=3.ckpt", "last.ckpt"]
     assert tk.open(root / "last.ckpt").step == 64
+
+
+def test_an_evaluator_follows_a_fit(root):
+    following, module = tk.follow(root, timeout=0), Net(seed=1)
+    first, checkpoint = fit(root, 1), next(following)
+    fit(root, 2, ckpt_path="last")
+    tk.restore({"state_dict": module}, checkpoint)
+    assert_same(dict(module.state_dict()), dict(first.lightning_module.state_dict()))
+    assert [checkpoint.step for checkpoint in following] == [8]

@@ -327,3 +327,19 @@ def test_a_folder_that_is_spelled_with_dots_has_the_weights_once(tmp_path):
     trained(tmp_path / "code/../run", max_steps=1)
 
     assert (tmp_path / "run/checkpoint-1/model.safetensors").stat().st_nlink == 2
+
+
+def test_an_evaluator_follows_the_trainer_and_outlasts_its_rotation(tmp_path):
+    following, held, wanted = tk.follow(tmp_path, timeout=120), [], []
+
+    def take(control):
+        held.append(next(following))
+
+    callbacks = [At(1, lambda _: wanted.append(weights(trainer.model))), At(2, take)]
+    trainer = make(tmp_path, model=gpt2, max_steps=4, save_total_limit=1, callbacks=callbacks)
+    trainer.train()
+
+    assert steps(tmp_path) == [4]
+    assert tk.restore({"model": (model := gpt2())}, held[0]).step == 1
+    assert_same(weights(model), wanted[0])
+    assert next(following).step == 4
