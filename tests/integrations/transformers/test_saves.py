@@ -340,6 +340,7 @@ def test_an_evaluator_follows_the_trainer_and_outlasts_its_rotation(tmp_path):
     trainer.train()
 
     assert steps(tmp_path) == [4]
-    assert tk.restore({"model": (model := gpt2())}, held[0]).step == 1
+    model = gpt2()
+    assert tk.restore({"model": model}, held[0]).step == 1
     assert_same(weights(model), wanted[0])
     assert next(following).step == 4
