@@ -93,7 +93,7 @@ def plan_restore(folder, leader):
     start = time.perf_counter()
     source, into = NativeSource(store, manifest.decode(leader.manifest, "")), torch.empty(wanted.size)
     source.plan([Read(stored, wanted, into) for stored in source.tree().values()])
-    return time.perf_counter() - start, len(source._indexes), len(needed)
+    return time.perf_counter() - start, len(source.metadata.indexes), len(needed)
 
 
 def main(argv):

@@ -94,7 +94,7 @@ class LossyPeerSource(PeerSource):
             (coded if read.stored.codec == self._codec and self._is_coded(read.stored) else exact).append(read)
         super().read(exact)
         batches = list(_batches(coded))
-        with self._present("a data file"):
+        with self.metadata.requiring("a data file"):
             run_all("pull", min(self.store.threads, len(batches)), batches, self._pull)
 
     def _pull(self, batch: list[tuple[Read, Box]]) -> None:
@@ -112,7 +112,7 @@ class LossyPeerSource(PeerSource):
             )
             for read, box in batch
         ]
-        arguments = self._folder, self._manifest.attempt, self._codec, list(map(tuple, requests))
+        arguments = self._folder, self.attempt, self._codec, list(map(tuple, requests))
         tensors = self._client.call("tensors", arguments, protocol.LARGEST_READ, decode)
         for (read, box), tensor in zip(batch, tensors, strict=True):
             devices.of(read.into.device).copy_in(read.into.detach()[box.within(read.box)], tensor)

@@ -86,7 +86,7 @@ class PeerSource(NativeSource):
 
         def open_file(name: str) -> Reader:
             return _StreamedReader(
-                self._open(name), ranges[name], partial(self._client.stream, "ranges", self._folder, name)
+                self.metadata.open(name), ranges[name], partial(self._client.stream, "ranges", self._folder, name)
             )
 
         def on_damage(name: str, shard: Shard) -> NoReturn:

@@ -4,11 +4,11 @@ Each rank still reads rank 0's itself. It reads those that it needs by itself if
 of them if it has a key such as `dp_rank_3` that another rank stored.
 """
 
-from tensorkeep.engine.read.native import METADATA_THREADS, NativeSource
+from tensorkeep.engine.read.metadata import each
+from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.engine.read.source import Source
 from tensorkeep.ranks.client import PART
 from tensorkeep.ranks.exchange import Exchange
-from tensorkeep.runtime.threads import run_all
 
 # The most that the rendezvous store holds for this. Indexes are larger only if each rank has a part of every tensor,
 # and then a rank needs few of them.
@@ -23,11 +23,11 @@ def share_indexes(source: Source, exchange: Exchange) -> None:
     limit = min(_MOST_BYTES // source.ranks, PART)
 
     def fetch(rank: int) -> None:
-        table = source.table(rank)
+        table = source.metadata.encoded_table(rank)
         tables[f"{source.attempt}/{rank}"] = table if len(table) <= limit else b""
 
     if mine:
-        run_all("index", min(len(mine), METADATA_THREADS), mine, fetch)
+        each(fetch, mine)
         exchange.publish(tables)
     attempt = source.attempt
-    source.tables = lambda ranks: exchange.collect([f"{attempt}/{rank}" for rank in ranks])
+    source.metadata.shared = lambda ranks: exchange.collect([f"{attempt}/{rank}" for rank in ranks])

@@ -1,20 +1,20 @@
 """Reading a checkpoint whose files lie on several nodes: from this one where it can, and from a sound copy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 from typing import NoReturn, TypeVar
 
+from tensorkeep.engine.read.metadata import Metadata
 from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.errors import CorruptError, NotFoundError
-from tensorkeep.format import index, manifest
+from tensorkeep.format import manifest
 from tensorkeep.format.manifest import METADATA_LIMIT, Manifest
 from tensorkeep.format.tree import Read, Stored
 from tensorkeep.peers.protocol import LARGEST_READ, READ_THREADS
+from tensorkeep.run.stored import DataFile
 from tensorkeep.runtime import log
 from tensorkeep.runtime.caching import cached_property
 from tensorkeep.runtime.threads import run_all
-from tensorkeep.storage import verified
 from tensorkeep.storage.store import Listing, Readable, Reader
 
 Argument = TypeVar("Argument")
@@ -54,6 +54,19 @@ class CheckpointCopies:
     def __contains__(self, name: object) -> bool:
         return name in self._here or any(name in files for files in self._elsewhere.values())
 
+    def choose(self, name: str, is_sound: Callable[[Readable], bool]) -> bool:
+        """Whether another copy than the first will be read from now on."""
+        passed: list[str] = []
+        for store in self.holders(name):
+            with suppress(CorruptError, NotFoundError):
+                if is_sound(store):
+                    self.chosen[name] = store
+                    if passed:
+                        log.warn(f"{name} is damaged in {log.some(passed)}. Another node's is read instead.")
+                    return bool(passed)
+            passed.append(store.location)
+        return False
+
     def _holder(self, name: str) -> Readable:
         if store := self.chosen.get(name) or next(self.holders(name), None):
             return store
@@ -72,21 +85,29 @@ class CheckpointCopies:
         return self._holder(name).get(name, limit)
 
 
-class ReplicatedSource(NativeSource):
-    """When it meets damage, it looks for a sound copy of each file that it needs, and reads again. For one thread."""
+class _SoundMetadata(Metadata):
+    """An index that is damaged on one node is read from another."""
 
     def __init__(self, copies: CheckpointCopies, described: Manifest) -> None:
         super().__init__(copies, described)
         self._copies = copies
 
-    def _load(self, rank: int) -> None:
+    def load(self, rank: int) -> None:
         try:
-            return super()._load(rank)
+            return super().load(rank)
         except CorruptError:
-            name, seal = manifest.index_name(self._manifest.attempt, rank), self._manifest.indexes[rank]
-            if not self._choose(name, lambda store: manifest.seal(store.get(name, METADATA_LIMIT)) == seal):
+            name, seal = self.index_name(rank), self.manifest.indexes[rank]
+            if not self._copies.choose(name, lambda store: manifest.seal(store.get(name, METADATA_LIMIT)) == seal):
                 raise
-        super()._load(rank)
+        super().load(rank)
+
+
+class ReplicatedSource(NativeSource):
+    """When it meets damage, it looks for a sound copy of each file that it needs, and reads again. For one thread."""
+
+    def __init__(self, copies: CheckpointCopies, described: Manifest) -> None:
+        super().__init__(copies, described)
+        self._copies, self.metadata = copies, _SoundMetadata(copies, described)
 
     def check(self, stored: Stored) -> None:
         self._mending(super().check, stored)
@@ -99,29 +120,11 @@ class ReplicatedSource(NativeSource):
             return work(argument)
         except CorruptError:
             changes = [
-                self._choose(name, partial(_is_intact, name, found, number))
-                for rank, found in self._tables.items()
-                for number, name in enumerate(found.names(self._manifest.attempt, rank))
+                self._copies.choose(name, DataFile(name, found.files[number].size, found, number).is_intact)
+                for rank, found in self.metadata.tables.items()
+                for number, name in enumerate(found.names(self.attempt, rank))
                 if name not in self._copies.chosen
             ]
             if not any(changes):
                 raise
         self._mending(work, argument)
-
-    def _choose(self, name: str, is_sound: Callable[[Readable], bool]) -> bool:
-        """Whether another copy than the first will be read from now on."""
-        passed: list[str] = []
-        for store in self._copies.holders(name):
-            with suppress(CorruptError, NotFoundError):
-                if is_sound(store):
-                    self._copies.chosen[name] = store
-                    if passed:
-                        log.warn(f"{name} is damaged in {log.some(passed)}. Another node's is read instead.")
-                    return bool(passed)
-            passed.append(store.location)
-        return False
-
-
-def _is_intact(name: str, found: index.Index, number: int, store: Readable) -> bool:
-    with closing(store.open(name)) as reader:
-        return verified.is_intact(reader, found.pieces(number), store.threads)
