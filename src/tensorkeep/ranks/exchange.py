@@ -1,6 +1,5 @@
 """How ranks agree: through the rendezvous store, never the training process group, and never for ever."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +10,11 @@ from typing import Any, Self, TypeVar
 import msgspec
 import torch.distributed as dist
 
-from tensorkeep import errors
 from tensorkeep.errors import RankError
-from tensorkeep.ranks.client import rest_keys
+from tensorkeep.ranks import failures
 from tensorkeep.ranks.connection import SILENT, Connection
+from tensorkeep.ranks.failures import Failure
+from tensorkeep.ranks.inbox import Inbox
 from tensorkeep.ranks.liveness import ENDED
 from tensorkeep.runtime import interrupts, log
 
@@ -34,59 +34,15 @@ _GRACE = 10.0
 _WITNESSES = 16
 
 
-class _Letter(msgspec.Struct, array_like=True, gc=False):
-    """A rank's message, as it is appended to the round's inbox."""
-
-    rank: int
-    purpose: str
-    data: bytes
-    # The number of further parts of `data`.
-    rest: int
-
-
-class _Failure(msgspec.Struct):
-    text: str
-    kind: str = ""
-    # The ranks that were waited for in vain, and whether they never came to the exchange at all.
-    missing: list[int] = []
-    never_came: bool = False
-    declined: bool = False
-
-
-@functools.cache
-def _error_type(kind: str) -> type[RankError]:
-    """Another rank's error is a `RankError` here, and also what it was there."""
-    original = getattr(errors, kind, RankError)
-    if issubclass(RankError, original):
-        return RankError
-
-    def reduce(error: RankError) -> tuple[Any, ...]:
-        # Pickle would look the class up by its name, and find the original.
-        return _relayed, (kind, *error.args), vars(error)
-
-    return type(kind, (original, RankError), {"__module__": errors.__name__, "__reduce__": reduce})
-
-
-def _relayed(kind: str, *args: object) -> RankError:
-    return _error_type(kind)(*args)
-
-
 def patience(timeout: float) -> float:
     """How long the store may take to answer."""
     return timeout + min(timeout, _GRACE)
 
 
-def lost(purpose: str, error: BaseException) -> RankError:
-    return RankError(
-        f"The rendezvous store was lost during {purpose}. Its host, rank 0 or the launcher, "
-        f"has probably ended or hangs: {str(error).splitlines()[0]}"
-    )
-
-
 class Exchange:
     """The rounds of messages of one save or restore, seen from one rank. One thread uses it at a time.
 
-    In a round each rank appends its message to an inbox and counts itself, and the last one wakes the leader. The
+    In a round each rank puts its message into an inbox, and the last one wakes the leader. The
     reply is a broadcast. So is a failure: what any rank raises inside an exchange, every rank raises.
 
     `renumber` gives the next exchange's name, for a rank that comes to one which the others have given up.
@@ -106,11 +62,11 @@ class Exchange:
     ) -> None:
         self.rank, self.size, self.members = rank, len(members), members
         self._purpose, self._timeout = purpose, timeout
-        self._way, self._name, self._renumber = connection, name, renumber
+        self._connected, self._name, self._renumber = connection, name, renumber
         self._unreachable_after = math.inf if is_patient else UNREACHABLE_AFTER
         self._round = 0
         self._is_cut_off = False
-        self._failure: _Failure | None = None
+        self._failure: Failure | None = None
         # The keys that this rank deletes at the end, and among them those that others may still ask for.
         self._keys: list[str] = []
         self._published: list[str] = []
@@ -125,12 +81,16 @@ class Exchange:
 
     @property
     def _connection(self) -> Connection:
-        assert self._way is not None
-        return self._way
+        assert self._connected is not None
+        return self._connected
 
     @property
     def _store(self) -> Any:
         return self._connection.client.store
+
+    @property
+    def _inbox(self) -> Inbox:
+        return Inbox(self._connection.client, self._key(self._round), self.size)
 
     def _topic(self, name: object) -> str:
         return f"{self._name}/{name}"
@@ -155,7 +115,7 @@ class Exchange:
 
         `kinds` are the types of message and reply, where they are more than plain lists and scalars.
         """
-        if self._way is None:
+        if self._connected is None:
             return decide([message])
         self._round += 1
         try:
@@ -167,7 +127,7 @@ class Exchange:
                     if not self._skip_if_missed():
                         raise
         except dist.DistError as error:
-            raise lost(self._purpose, error) from None
+            raise failures.store_lost(self._purpose, error) from None
 
     def _skip_if_missed(self) -> bool:
         """Go on to the next exchange if the others gave up on this one because this rank did not come."""
@@ -190,18 +150,10 @@ class Exchange:
 
     def _follow(self, message: object, kind: Any) -> Any:
         data, broadcast, topic = msgspec.msgpack.encode(message), self._connection.broadcast, self._topic(self._round)
-        self._in_time(lambda: self._send(data))
+        self._in_time(lambda: self._inbox.send(self.rank, self._purpose, data))
         self._wait(lambda: topic in broadcast.heard)
         self._begin_watching()
         return msgspec.msgpack.decode(broadcast.take(topic), type=kind)
-
-    def _send(self, data: bytes) -> None:
-        client = self._connection.client
-        first, rest = client.put_rest(self._key(self._round, self.rank), data)
-        letter = msgspec.msgpack.encode(_Letter(self.rank, self._purpose, first, rest))
-        self._store.append(self._key(self._round, "inbox"), len(letter).to_bytes(4) + letter)
-        if self._store.add(self._key(self._round, "count"), 1) == self.size:
-            client.wake(self._key(self._round, "full"))
 
     def _lead(self, message: Message, decide: Callable[[list[Message]], Reply], kind: Any) -> Reply:
         broadcast, topic = self._connection.broadcast, self._topic(self._round)
@@ -212,14 +164,13 @@ class Exchange:
         return reply
 
     def _gather(self) -> list[bytes]:
-        client, full = self._connection.client, self._key(self._round, "full")
-        self._keys += [full, self._key(self._round, "inbox"), self._key(self._round, "count")]
+        client, full = self._connection.client, self._inbox.full
         if self._round == 1:
             # The inbox of an exchange that the others have given up may be full.
             self._in_time(self._connection.broadcast.catch_up)
             if self._heard_failure():
                 self._fail(None)
-        self._in_time(lambda: self._send(b""))
+        self._in_time(lambda: self._inbox.send(self.rank, self._purpose, b""))
         filled = client.start(lambda: client.await_key(full, b""))
         try:
             self._wait(filled.done)
@@ -228,35 +179,24 @@ class Exchange:
                 client.start(lambda: client.wake(full))
         filled.result()
         self._begin_watching()
-        return self._in_time(self._open_letters)
+        return self._in_time(self._read_inbox)
 
     def _begin_watching(self) -> None:
         if not self._connection.is_watching:
             self._in_time(self._connection.begin_watching)
 
-    def _letters(self) -> list[_Letter]:
-        inbox = memoryview(self._connection.client.peek(self._key(self._round, "inbox")) or b"")
-        decode, letters, at = msgspec.msgpack.Decoder(_Letter).decode, [], 0
-        while at < len(inbox):
-            start, at = at + 4, at + 4 + int.from_bytes(inbox[at : at + 4])
-            letters.append(decode(inbox[start:at]))
-        return sorted(letters, key=lambda letter: letter.rank)
-
-    def _open_letters(self) -> list[bytes]:
-        found, letters = [], self._letters()
-        if [letter.rank for letter in letters] != list(range(self.size)):
+    def _read_inbox(self) -> list[bytes]:
+        inbox = self._inbox
+        messages = inbox.messages()
+        self._keys += inbox.keys(messages)
+        if [message.rank for message in messages] != list(range(self.size)):
             raise RankError(f"Two processes take part in {self._purpose} as one rank. Stop those of the last start.")
-        for rank, letter in enumerate(letters):
-            if letter.purpose != self._purpose:
-                raise RankError(
-                    f"{self._names([rank])} is in {letter.purpose} while {self._names([0])} is in {self._purpose}. "
-                    "Every rank must make the same calls in the same order."
-                )
-            if letter.rest:
-                self._keys += rest_keys(key := self._key(self._round, rank), letter.rest)
-                letter.data = self._connection.client.join_rest(key, letter.data, letter.rest)
-            found.append(letter.data)
-        return found[1:]
+        if other := next((message for message in messages if message.purpose != self._purpose), None):
+            raise RankError(
+                f"{self._names([other.rank])} is in {other.purpose} while {self._names([0])} is in {self._purpose}. "
+                "Every rank must make the same calls in the same order."
+            )
+        return list(map(inbox.data, messages[1:]))
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         """Makes no request while nothing happens."""
@@ -285,7 +225,7 @@ class Exchange:
             if failed in broadcast.heard:
                 self._fail(None)
             if fates := dead():
-                self._fail(self._died(fates))
+                self._fail(failures.died(fates, self.members, self._purpose))
             if broadcast.error:
                 raise broadcast.error
             if time.monotonic() >= deadline:
@@ -296,7 +236,7 @@ class Exchange:
 
     def _missing(self) -> list[int]:
         """Empty while the leader decides."""
-        return sorted(set(range(self.size)).difference(letter.rank for letter in self._letters()))
+        return sorted(set(range(self.size)).difference(message.rank for message in self._inbox.messages()))
 
     def _names(self, ranks: list[int]) -> str:
         return log.some([f"rank {self.members[rank]}" for rank in ranks])
@@ -304,32 +244,23 @@ class Exchange:
     def _warn(self, missing: list[int], waited: float) -> None:
         log.warn(f"Still waiting for {self._names(missing or [0])} in {self._purpose}, after {waited:.0f} s.")
 
-    def _timed_out(self, missing: list[int]) -> _Failure:
-        text = f"No answer from {self._names(missing or [0])} within {self._timeout:g} s in {self._purpose}. "
-        if never_came := self._round == 1 and bool(missing):
-            text += 'Every rank must make this call; pass group="self" for one process to act alone.'
-        else:
-            text += "It has ended or hangs; if it is only slow, raise timeout."
-        return _Failure(text, missing=missing, never_came=never_came)
+    def _timed_out(self, missing: list[int]) -> Failure:
+        return failures.timed_out(self._names(missing or [0]), missing, self._purpose, self._timeout, self._round == 1)
 
-    def _died(self, dead: dict[int, str]) -> _Failure:
-        fates = log.some([f"rank {self.members[rank]} {fate}" for rank, fate in sorted(dead.items())])
-        return _Failure(f"{fates}, so {self._purpose} cannot go on. Its log tells why.", missing=sorted(dead))
-
-    def _fail(self, failure: _Failure | None) -> None:
+    def _fail(self, failure: Failure | None) -> None:
         """Raise the first failure of any rank, which may be this one."""
         with suppress(dist.DistError):
             if failure:
                 self._post(failure)
         self._failure = self._heard_failure() or failure
         assert self._failure is not None
-        raise _relayed(self._failure.kind, self._failure.text)
+        raise self._failure.error()
 
-    def _heard_failure(self) -> _Failure | None:
+    def _heard_failure(self) -> Failure | None:
         data = self._connection.broadcast.heard.get(self._topic("failed"))
-        return msgspec.msgpack.decode(data, type=_Failure) if data else None
+        return msgspec.msgpack.decode(data, type=Failure) if data else None
 
-    def _post(self, failure: _Failure) -> None:
+    def _post(self, failure: Failure) -> None:
         """The first failure is the cause, and stays."""
         connection, topic, data = self._connection, self._topic("failed"), msgspec.msgpack.encode(failure)
         if connection.wait_for_generation(min(self._timeout, _LINGER)):
@@ -341,7 +272,7 @@ class Exchange:
     def decline(self) -> None:
         """Tell any rank that comes to this exchange that this one will not. Any thread may call it."""
         with suppress(dist.DistError):
-            self._post(_Failure(f"{self._names([self.rank])} has stopped calling {self._purpose}", declined=True))
+            self._post(Failure(f"{self._names([self.rank])} has stopped calling {self._purpose}", declined=True))
 
     @property
     def was_declined(self) -> bool:
@@ -349,7 +280,7 @@ class Exchange:
 
     def let_others_catch_up(self) -> None:
         """Wait, briefly and without insisting, until all ranks have come here."""
-        if self._way is None or self.size > _MOST_ON_A_NODE:
+        if self._connected is None or self.size > _MOST_ON_A_NODE:
             return
         broadcast, topic = self._connection.broadcast, self._topic("here")
         self._keys += [] if self.rank else [self._key("here")]
@@ -365,7 +296,7 @@ class Exchange:
         try:
             self._in_time(lambda: self._store.multi_set(keys, list(values.values())))
         except dist.DistError as error:
-            raise lost(self._purpose, error) from None
+            raise failures.store_lost(self._purpose, error) from None
         self._published += keys
 
     def collect(self, names: Sequence[str]) -> list[bytes]:
@@ -373,12 +304,12 @@ class Exchange:
         try:
             found: list[bytes] = self._in_time(lambda: self._store.multi_get([self._key("shared", n) for n in names]))
         except dist.DistError as error:
-            raise lost(self._purpose, error) from None
+            raise failures.store_lost(self._purpose, error) from None
         return found
 
     @interrupts.held()
     def leave(self, error: BaseException | None = None) -> None:
-        if self._way is None:
+        if self._connected is None:
             return
         with suppress(dist.DistError):
             if error is not None and self._failure is None:
@@ -387,10 +318,7 @@ class Exchange:
                 self._sign_out(is_clean=error is None and self._failure is None)
 
     def _tell(self, error: BaseException) -> None:
-        kind = type(error).__name__
-        text = f"rank {self.members[self.rank]} failed in {self._purpose}: {kind}: {error}"
-        is_ours = isinstance(error, errors.CheckpointError)
-        own = _Failure(text.encode(errors="replace").decode(), kind if is_ours else "")
+        own = failures.raised(error, self.members[self.rank], self._purpose)
         while True:
             self._post(own)
             self._failure = self._heard_failure() or own

@@ -13,7 +13,8 @@ from tensorkeep.compat.distributed import default_store
 from tensorkeep.errors import RankError
 from tensorkeep.ranks import rendezvous
 from tensorkeep.ranks.connection import Connection
-from tensorkeep.ranks.exchange import Exchange, lost, patience
+from tensorkeep.ranks.exchange import Exchange, patience
+from tensorkeep.ranks.failures import store_lost
 from tensorkeep.runtime import forks
 
 Group = Any | Literal["self"] | None
@@ -55,7 +56,7 @@ class Ranks:
             try:
                 connection = rendezvous.connection(members, patience(self.timeout))
             except dist.DistError as error:
-                raise lost("the first call", error) from None
+                raise store_lost("the first call", error) from None
         self.joined = weakref.ref(world) if world else lambda: None
         self.use(members, members.index(me), connection)
 
@@ -99,7 +100,7 @@ class Ranks:
                     patience(group.timeout), parent.client.store, rank, members, f"among {name}", parent.is_current
                 )
             except dist.DistError as error:
-                raise lost("the first call", error) from None
+                raise store_lost("the first call", error) from None
             connection = parent.subgroups.setdefault((members, name), connection)
         group.use(members, rank, connection)
         return group
