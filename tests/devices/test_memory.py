@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.devices import memory
+from tensorkeep.devices import memory, samples
 from tensorkeep.wire import serialize_torch_tensor
 
 
@@ -41,7 +41,7 @@ def test_a_tensor_without_its_bytes_is_refused_wherever_it_goes(case, root, tmp_
     with pytest.raises(tk.UnsupportedError):
         serialize_torch_tensor(UNREACHABLE[case]())
     with pytest.raises(tk.UnsupportedError):
-        memory.sample(UNREACHABLE[case]())
+        samples.spread(UNREACHABLE[case]())
 
 
 def test_the_bytes_of_a_flat_tensor_are_its_own_and_no_more():

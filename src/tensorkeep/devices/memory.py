@@ -18,7 +18,6 @@ from tensorkeep.format.tree import OnDemand
 
 Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
-_SAMPLE = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Letting go of the GIL for fewer bytes costs more than the copy, and makes threads queue for it.
@@ -88,7 +87,7 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(data)), MADV_HUGEPAGE)
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits(tensor: torch.Tensor) -> torch.Tensor:
     """Torch cannot copy every dtype, but it can the integers of the same size."""
     if tensor.dtype.is_complex or tensor.is_neg():
         return tensor.detach()
@@ -99,7 +98,7 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
     # Inference mode may write to any tensor, and leaves autograd out of it.
     with torch.inference_mode():
         if target.dtype == source.dtype and not (target.is_neg() or source.is_neg()):
-            target, source = _bits(target), _bits(source)
+            target, source = bits(target), bits(source)
         target.detach().copy_(source.detach(), non_blocking=non_blocking)
 
 
@@ -145,23 +144,4 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     """Its elements side by side, where it lives: a view if it can be."""
     # Raises where reading would follow a pointer to memory that is not there.
     bytes_of(tensor)
-    return _bits(tensor).resolve_conj().resolve_neg().contiguous().view(-1).as_strided((tensor.numel(),), (1,))
-
-
-def sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A few elements from all over the tensor, side by side where it lives."""
-    data, count = bytes_of(tensor), tensor.numel()
-    if count <= _SAMPLE:
-        return flat(tensor) if data is None else tensor
-    # An odd step does not stay in one column of the usual shapes.
-    step, bits = count // _SAMPLE | 1, _bits(tensor)
-    if tensor.is_contiguous():
-        few = bits.view(-1)[::step]
-    else:
-        # `torch.unravel_index` would copy from the host, and wait for that.
-        rest, index = torch.arange(0, count, step, device=tensor.device), []
-        for size in reversed(tensor.shape):
-            index.append(rest % size)
-            rest = rest // size
-        few = bits[tuple(reversed(index))]
-    return few.resolve_conj().resolve_neg().contiguous()
+    return bits(tensor).resolve_conj().resolve_neg().contiguous().view(-1).as_strided((tensor.numel(),), (1,))

@@ -14,7 +14,7 @@ from tensorkeep.format.notes import Sample
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.runtime import log
-from tensorkeep.state import samples
+from tensorkeep.state import fingerprints
 from tensorkeep.state.hub import adapters
 from tensorkeep.state.modules import ModuleView
 
@@ -62,7 +62,7 @@ def to_store(view: ModuleView, keys: Keys, capture: Capture) -> Any:
     if keys not in capture.survey.trainable:
         return view.values
     names, kept = left_out(view, capture.survey), copy.copy(view.values)
-    taken = samples.take({name: kept.pop(name) for name in view.values if name in names})
+    taken = fingerprints.take({name: kept.pop(name) for name in view.values if name in names})
     before, _sampled[view.module] = _sampled.get(view.module, {}), taken
     if moved := [name for name, found in taken.items() if before.get(name, found) != found]:
         log.warn(
@@ -111,8 +111,8 @@ def _compare(view: ModuleView, noted: dict[str, list[Sample]], live: set[str], k
         if name not in view.values:
             other += [] if matching.resized or matching.is_excluded((*keys, name)) else [name]
         elif not (adapters.REPLACED in name or matching.selection.skips(paths.join((*keys, name)))):
-            parts = samples.parts(view.values[name])
-            if len(parts) != len(taken) or not all(map(samples.fits, taken, parts)):
+            parts = fingerprints.parts(view.values[name])
+            if len(parts) != len(taken) or not all(map(fingerprints.fits, taken, parts)):
                 other.append(name)
             cast |= {(s.dtype, dtypes.NAMES[part.dtype]) for s, part in zip(taken, parts, strict=False)}
     if other:
@@ -131,7 +131,7 @@ def _probe(view: ModuleView, stored: Tree, keys: Keys, matching: Matching) -> No
     dense = sorted((n for n in stored if type(stored[n]) is Stored), key=lambda name: -stored[name].size)
     pairs, is_other = [], False
     for name in dense[:: max(len(dense) // _PROBED, 1)][:_PROBED]:
-        for part in samples.parts(view.values[name])[:1]:
+        for part in fingerprints.parts(view.values[name])[:1]:
             is_other |= part.shape != stored[name].shape
             for box, tensor in part.shards[:1] if not is_other else ():
                 first = Box(box.offset, (*(min(n, 1) for n in box.size[:-1]), *(min(n, _PROBE) for n in box.size[-1:])))
@@ -140,7 +140,7 @@ def _probe(view: ModuleView, stored: Tree, keys: Keys, matching: Matching) -> No
                 pairs.append((read.into, tensor.detach()[first.within(box)]))
 
     def finish() -> None:
-        if is_other or not all(samples.are_same(one, other.cpu()) for one, other in pairs):
+        if is_other or not all(fingerprints.are_same(one, other.cpu()) for one, other in pairs):
             why = "is stored with other values, which Trainable leaves alone. For those, restore the module itself"
             matching.note((*keys, BASE), why)
 

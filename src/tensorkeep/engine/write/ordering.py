@@ -9,7 +9,7 @@ import torch
 
 from tensorkeep import devices
 from tensorkeep.compat.tensors import version
-from tensorkeep.devices import memory
+from tensorkeep.devices import samples
 from tensorkeep.devices.device import Marker, wait_for
 from tensorkeep.engine.write.layout import Part
 from tensorkeep.errors import CheckpointError
@@ -42,7 +42,7 @@ class Ordering:
 
     def take_samples(self) -> None:
         """Also notice a write that moves no version, as through `.data`. On a device that would mean a wait for it."""
-        self._samples = {at: _sample(tensor) for at, (tensor, _) in self._guarded.items() if tensor.is_cpu}
+        self._samples = {at: samples.checksum(tensor) for at, (tensor, _) in self._guarded.items() if tensor.is_cpu}
 
     def record(self) -> list[Marker]:
         return [device.record() for device in self.devices]
@@ -72,7 +72,8 @@ class Ordering:
         for at in positions:
             if not (guarded := self._guarded.get(at)):
                 continue
-            if version(guarded[0]) != guarded[1] or (at in self._samples and _sample(guarded[0]) != self._samples[at]):
+            tensor, then = guarded
+            if version(tensor) != then or (at in self._samples and samples.checksum(tensor) != self._samples[at]):
                 self._threads.fail(
                     CheckpointError(
                         f"{self._parts[at].name} was changed outside its optimizer's step() while it was being "
@@ -98,10 +99,3 @@ class Ordering:
             timer.join()
         with self._lock:
             self._guarded = {}
-
-
-def _sample(tensor: torch.Tensor) -> int:
-    if (data := memory.bytes_of(tensor)) is None:
-        return memory.fingerprint(memory.sample(tensor))
-    # Several times as quick, and training waits for this. An odd step comes to every byte of a float.
-    return hash(bytes(data[:: len(data) // 64 | 1]))

@@ -11,6 +11,7 @@ import xxhash
 
 from tensorkeep import devices
 from tensorkeep.devices import memory
+from tensorkeep.devices.samples import spread
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import dtypes
 from tensorkeep.format.boxes import Box, Mesh, Shape
@@ -123,7 +124,7 @@ def begin(leaves: Sequence[Leaf], members: tuple[int, ...], rank: int) -> tuple[
         contents[at] = PENDING if at in pending else memory.fingerprint(tensor)
     # Moments that differ make their parameters differ, so only those get the closer look.
     rows = {at: _rows(t) for at, t in sampled.items() if leaves[at].is_parameter and _has_rows(t)}
-    pieces = [*map(memory.sample, sampled.values()), *_side_by_side(rows), *map(memory.flat, pending.values())]
+    pieces = [*map(spread, sampled.values()), *_side_by_side(rows), *map(memory.flat, pending.values())]
     is_late = any(device.has_streams for device in devices.holding(pieces))
     arrived, order = devices.fetch(pieces), (list(sampled), list(rows), list(pending))
     encode, numbers = msgspec.msgpack.encode, struct.Struct(f"<{len(leaves)}Q")

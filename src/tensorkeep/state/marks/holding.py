@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tensorkeep import devices
 from tensorkeep.compat import tensors
+from tensorkeep.devices import samples
 from tensorkeep.devices.gather import Gather, Gathered
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.runtime import log
@@ -72,7 +73,7 @@ class Holding:
                 self._referred.append(part)
         self._sampled = [part for part in self._referred if not _is_moment(part.leaf)]
         self._copies = Gather([part.tensor for part in self._copied])
-        self._samples = Gather([_sample(part.tensor) for part in self._sampled])
+        self._samples = Gather([samples.middle(part.tensor, _SAMPLE) for part in self._sampled])
         self._tensors = [part.tensor for part in self._referred]
         self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         self._counted = [(part, tensor) for part in self._referred for tensor in _counted(part)]
@@ -145,17 +146,6 @@ def _counted(part: _Part) -> list[torch.Tensor]:
     """Those whose versions count the writes to it. A write to a `DTensor` does not move its shard's."""
     both = [part.tensor] if part.value is part.tensor else [part.tensor, part.value]
     return [tensor for tensor in both if isinstance(tensor, torch.Tensor) and not tensor.is_inference()]
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of some elements from its middle."""
-    tensor = tensor.detach()
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    while not tensor.is_contiguous() and tensor.dim() > 1:
-        tensor = tensor[len(tensor) // 2]
-    row, count = tensor.view(-1), _SAMPLE // tensor.itemsize
-    return row[max(len(row) - count, 0) // 2 :][:count]
 
 
 def _differing(parts: list[_Part], now: list[Any], then: list[Any]) -> list[str]:
