@@ -1,4 +1,4 @@
-"""A `cached_property` for values that are read from a store."""
+"""A `cached_property` for values that are read from a store, or worked out on a thread of ours."""
 
 import functools
 from typing import Any, Self, TypeVar, overload

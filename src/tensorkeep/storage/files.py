@@ -10,11 +10,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage.store import PAGE
 
 # Below this, the page cache is the quicker way.

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from tensorkeep.engine.write.layout import WORTH_A_FILE, Layout
 from tensorkeep.engine.write.sinks import SharedSink
@@ -18,6 +17,7 @@ from tensorkeep.format import dtypes, index, manifest
 from tensorkeep.format.index import CHECKSUM_SIZE, Index, Shard
 from tensorkeep.format.manifest import METADATA_LIMIT
 from tensorkeep.runtime import log
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.storage import verified
 from tensorkeep.storage.store import Readable, Writable
 

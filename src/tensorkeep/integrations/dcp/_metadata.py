@@ -1,6 +1,5 @@
 """What DCP's `save` returns: a description of all ranks' values."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.distributed.checkpoint import metadata
 from tensorkeep.engine.read.native import NativeSource
 from tensorkeep.format.tree import Stored
 from tensorkeep.integrations.dcp import _names
+from tensorkeep.runtime.caching import cached_property
 from tensorkeep.session.reader import CheckpointReader
 
 
