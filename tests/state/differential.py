@@ -138,7 +138,11 @@ def untold(differing, restored, absent):
     told = [path for listed in lists(restored).values() for path in listed]
     told += absent
     above = {path.rpartition("/")[0] for path in told}
-    return {p: both for p, both in differing.items() if p not in above and not any(paths.covers(t, p) for t in told)}
+    return {
+        p: both
+        for p, both in differing.items()
+        if p not in above and not any(f"{p}/".startswith(f"{t}/") for t in told)
+    }
 
 
 def compare(folder, seed, drift, makers=MAKERS):

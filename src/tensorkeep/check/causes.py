@@ -13,6 +13,7 @@ from tensorkeep.check import compare
 from tensorkeep.check.compare import Difference
 from tensorkeep.check.protocol import Checksums, Measured, Point, Saved, Stepped, Variable
 from tensorkeep.check.trace import Trace
+from tensorkeep.runtime import log
 
 # One of these that a resume has changed is a finding, even if the steps that were compared do not show it yet.
 _VITAL = ("module", "optimizer", "scheduler", "scaler")
@@ -42,9 +43,7 @@ class _Changed:
 
 
 def some(names: Iterable[str]) -> str:
-    listed = list(names)
-    rest = len(listed) - _MOST_NAMES
-    return ", ".join(listed[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+    return log.some(list(names), _MOST_NAMES)
 
 
 def of_nondeterminism(first: Trace, second: Trace, difference: Difference) -> Cause:

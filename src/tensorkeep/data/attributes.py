@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
 from tensorkeep.compat import streams
+from tensorkeep.format.tree import SCALARS
 
 # Attributes past these sizes are taken for data, which is not copied for every pass.
 _LARGEST_ARRAY = 64 << 20
@@ -16,7 +17,6 @@ _MOST_RECORDS = 100_000
 # Longer lists are not searched for generators, samplers or stages.
 WIDEST_CONTAINER = 64
 
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # The order of a pass hangs on these, whenever they were set.
 _ALWAYS_KEPT = (".epoch", ".seed")
 

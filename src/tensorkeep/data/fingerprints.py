@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tensorkeep.data.attributes import SCALARS
+from tensorkeep.format.tree import SCALARS
 
 _LEAVES = 24
 _ITEMS = 8

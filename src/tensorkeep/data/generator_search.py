@@ -12,8 +12,9 @@ import torch
 
 from tensorkeep.compat.streams import adopt_generator
 from tensorkeep.compat.twisters import memory_reader
-from tensorkeep.data.attributes import SCALARS, WIDEST_CONTAINER
+from tensorkeep.data.attributes import WIDEST_CONTAINER
 from tensorkeep.devices.generators import Generator, GeneratorSet, global_generators, set_state, state_of
+from tensorkeep.format.tree import SCALARS
 from tensorkeep.runtime.log import warn
 
 # A dataset may hold millions of records. Its generators sit near the top, among few neighbours.

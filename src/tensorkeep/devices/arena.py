@@ -78,7 +78,8 @@ _spares = forks.PerProcess(_Spares)
 class Arena:
     """The staging memory of one session: at most `capacity` slots of `block` bytes. Any thread may call it."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: float | None) -> None:
+        limit = None if limit is None else int(limit)
         # A limit is shared among a few slots, so that copying and writing still overlap.
         self.block = BLOCK if limit is None else min(max(1 << limit.bit_length() >> 3, SMALLEST_CHUNK), BLOCK)
         self.capacity = sys.maxsize if limit is None else max(limit // self.block, 1)

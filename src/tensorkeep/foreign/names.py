@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkeep.compat.modules import set_versions, versions
+from tensorkeep.compat.modules import EXTRA_STATE, set_versions, versions
 from tensorkeep.foreign.tensors import JoinedTensor, View
 from tensorkeep.format import paths, tree
 from tensorkeep.format.composite import Composite
@@ -20,7 +20,7 @@ def is_state_dict(node: Any) -> bool:
         return False
     if versions(node) is not None:
         return True
-    rest = [item for key, item in node.items() if not key.endswith("_extra_state") and not is_placeholder(item)]
+    rest = [item for key, item in node.items() if not key.endswith(EXTRA_STATE) and not is_placeholder(item)]
     return bool(rest) and all(isinstance(item, View | JoinedTensor | Stored | Composite) for item in rest)
 
 

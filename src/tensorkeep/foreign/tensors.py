@@ -14,6 +14,7 @@ from tensorkeep.devices.arena import BLOCK
 from tensorkeep.foreign.regions import Cursor, Region
 from tensorkeep.format import boxes
 from tensorkeep.format.boxes import Box, Shape
+from tensorkeep.format.strides import row_by_row
 
 # A tensor with a stride of 0 may claim any size. Past this, it must have bytes to show for it.
 _EXPANDED_LIMIT = 1 << 30
@@ -72,7 +73,7 @@ class View:
 
     def read(self, into: torch.Tensor, cursor: Cursor) -> None:
         data, target = self.region.read(self.start, self.span, cursor), memory.bytes_of(into)
-        is_plain = self.strides == contiguous_strides(self.shape) and not self.is_conj and not self.is_neg
+        is_plain = self.strides == row_by_row(self.shape) and not self.is_conj and not self.is_neg
         if is_plain and into.dtype == self.dtype and target is not None:
             memory.copy_bytes(target, data)
             return
@@ -101,12 +102,8 @@ class JoinedTensor:
 LazyTensor = View | JoinedTensor
 
 
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
 def dense(region: Region, start: int, dtype: torch.dtype, shape: Shape) -> View:
-    return View(region, start, dtype, shape, contiguous_strides(shape))
+    return View(region, start, dtype, shape, row_by_row(shape))
 
 
 def _known(view: View, cursor: Cursor) -> View:

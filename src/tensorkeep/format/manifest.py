@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated
 
@@ -104,6 +105,11 @@ def attempt_of(file: str) -> str | None:
     """The attempt that wrote `file`, or `None` for a name that tensorkeep does not give."""
     match = _OURS.fullmatch(file)
     return match[1] if match else None
+
+
+def is_checkpoint(files: Collection[str]) -> bool:
+    """Whether a folder with these files is a checkpoint. Other tools have a manifest.json too."""
+    return NAME in files and any(map(attempt_of, files))
 
 
 def draft_name(attempt: str) -> str:

@@ -58,10 +58,6 @@ def names(places: Iterable[Keys]) -> dict[Keys, str]:
     return found
 
 
-def covers(above: str, path: str) -> bool:
-    return path == above or path.startswith(above + "/")
-
-
 class Pattern:
     """A path in which `*` stands for any text. It covers what it matches and everything below."""
 

@@ -17,6 +17,7 @@ import torch
 
 from tensorkeep.compat import configs
 from tensorkeep.format import composite, omega, scalars, typed
+from tensorkeep.format.tree import SCALARS
 from tensorkeep.format.typed import Typed
 
 
@@ -35,7 +36,6 @@ _BY_BASE = {
     "transformers.configuration_utils.PretrainedConfig": Style.HUGGING_FACE,
     "transformers.generation.configuration_utils.GenerationConfig": Style.HUGGING_FACE,
 }
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict})
 
 
@@ -104,7 +104,7 @@ def take_apart(record: Any) -> dict[str, Any]:
 def _can_store(value: Any, seen: dict[int, bool | None]) -> bool:
     """`seen` has the verdicts so far, and `None` for what `value` lies within: a way back there is no data."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return True
     if id(value) in seen:
         return bool(seen[id(value)])
@@ -134,7 +134,7 @@ def _can_store(value: Any, seen: dict[int, bool | None]) -> bool:
 def _is_key(key: Any) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_key, key))
-    return type(key) in _SCALARS or isinstance(key, enum.Enum) or bool(scalars.write(key))
+    return type(key) in SCALARS or isinstance(key, enum.Enum) or bool(scalars.write(key))
 
 
 def takes(record: Any, name: Any, stored: dict[Any, Any]) -> bool:

@@ -18,7 +18,7 @@ from tensorkeep.format.paths import Keys
 Tree = dict[Any, Any]
 
 SEQUENCES = (list, tuple, deque)
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Stored(msgspec.Struct, frozen=True, gc=False):
@@ -76,7 +76,7 @@ def children(node: Any) -> Iterable[tuple[Hashable, Any]] | None:
     """The keys and items of a container. A sequence of plain scalars is one leaf, and has none."""
     if isinstance(node, dict):
         return node.items()
-    if type(node) in SEQUENCES and not set(map(type, node)) <= _SCALARS:
+    if type(node) in SEQUENCES and not set(map(type, node)) <= SCALARS:
         return enumerate(node)
     return None
 

@@ -19,12 +19,12 @@ from tensorkeep.errors import CheckpointError, CorruptError, UnsupportedError
 from tensorkeep.format import composite, paths, records, scalars, tree, typed
 from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
+from tensorkeep.format.tree import SCALARS
 from tensorkeep.format.typed import Typed
 
 NESTING_LIMIT = 100
 
 _SMALL = frozenset({type(None), bool, float})
-_PLACELESS = _SMALL | {int, str, bytes}
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 # Those of format version 1.
 _FIRST_COMPOSITES = frozenset(
@@ -204,8 +204,7 @@ class Encoder:
         # The place is needed only for what has children or may be refused, and takes longer to make the deeper it is.
         pack = self._pack
         return [
-            pack(item, keys if type(item) in _PLACELESS else (*keys, at), depth, is_key)
-            for at, item in enumerate(items)
+            pack(item, keys if type(item) in SCALARS else (*keys, at), depth, is_key) for at, item in enumerate(items)
         ]
 
     def _pairs(self, mapping: dict[Any, Any], keys: Keys, depth: int) -> list[Any]:
@@ -215,9 +214,9 @@ class Encoder:
                 size += len(key)
                 packed.append(key)
             else:
-                has_other_keys |= type(key) not in _PLACELESS
+                has_other_keys |= type(key) not in SCALARS
                 packed.append(pack(key, keys, depth, True))
-            packed.append(pack(item, keys if type(item) in _PLACELESS else (*keys, key), depth, False))
+            packed.append(pack(item, keys if type(item) in SCALARS else (*keys, key), depth, False))
         self._size += size
         if has_other_keys:
             self._check_distinct(packed[::2], keys)
@@ -242,7 +241,7 @@ class Encoder:
     def _set(self, value: Any, keys: Keys, depth: int, _: bool) -> list[Any]:
         # Sorted, so that equal sets give equal bytes in every process.
         items = sorted((self._pack(item, keys, depth, True) for item in value), key=msgspec.msgpack.encode)
-        if not set(map(type, value)) <= _PLACELESS:
+        if not set(map(type, value)) <= SCALARS:
             self._check_distinct(items, keys)
         return [type(value).__name__, *items]
 
@@ -292,7 +291,7 @@ _CONTAINERS = Encoder.PACKERS
 
 def is_built_in(kind: type) -> bool:
     """Whether the codec stores values of this type without asking anybody."""
-    return kind in _CONTAINERS or kind in _PLACELESS
+    return kind in _CONTAINERS or kind in SCALARS
 
 
 def _pack_ref(ref: Ref) -> list[Any]:
@@ -324,7 +323,7 @@ def decode(data: bytes, tensor: Callable[[str], Any], where: str) -> Any:
 
 def _unpack(node: Any, depth: int, tensor: Callable[[str], Any]) -> Any:
     if type(node) is not list:
-        if type(node) not in _PLACELESS:
+        if type(node) not in SCALARS:
             raise ValueError(f"a bare {type(node).__name__}")
         return node
     tag = node[0]

@@ -239,7 +239,7 @@ class Exchange:
         return sorted(set(range(self.size)).difference(message.rank for message in self._inbox.messages()))
 
     def _names(self, ranks: list[int]) -> str:
-        return log.some([f"rank {self.members[rank]}" for rank in ranks])
+        return log.ranks(self.members[rank] for rank in ranks)
 
     def _warn(self, missing: list[int], waited: float) -> None:
         log.warn(f"Still waiting for {self._names(missing or [0])} in {self._purpose}, after {waited:.0f} s.")

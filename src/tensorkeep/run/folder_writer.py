@@ -40,9 +40,8 @@ class FolderWriter:
 
     def _refuse_others(self) -> None:
         files, folders = self._store.list()
-        is_checkpoint = manifest.NAME in files and any(map(manifest.attempt_of, files))
         others = folders + [name for name in files if not manifest.attempt_of(name)]
-        if others and not is_checkpoint:
+        if others and not manifest.is_checkpoint(files):
             what = "a root of checkpoints" if any(history.step_of(n) is not None for n in folders) else "not empty"
             raise StorageError(
                 f"{self._store.location} is {what}: it holds {log.some(sorted(others), 3)}. Save to a new folder."

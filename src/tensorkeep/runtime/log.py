@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -60,3 +60,7 @@ def some(items: Sequence[object], most: int = 8) -> str:
     """The first few of `items`, and how many more there are."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    return some([f"rank {number}" for number in numbers])

@@ -30,7 +30,7 @@ def after_first_step(options: SaveOptions, *, on_all_ranks: bool) -> None:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             moments = [t for state in optimizer.state.values() if isinstance(state, dict) for t in state.values()]
             found = dict(sizes([*parameters, *moments], ranks if on_all_ranks else 1))
-            arena = Arena(None if options.staging_limit is None else int(options.staging_limit))
+            arena = Arena(options.staging_limit)
             arena.warm(sum(found.values()), devices.holding(found), for_others=True)
 
     if devices.accelerator():

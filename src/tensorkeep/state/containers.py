@@ -11,8 +11,6 @@ from tensorkeep.format import records, tree
 from tensorkeep.format.paths import Keys
 from tensorkeep.state.selection import HOLE
 
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-
 
 def stored_key(key: Any) -> Any:
     return key.value if isinstance(key, enum.Enum) else key
@@ -21,7 +19,7 @@ def stored_key(key: Any) -> Any:
 def children(node: Any) -> Iterable[tuple[Hashable, Any]]:
     """The keys and items of a container or record, without plain scalars."""
     items = tree.children(records.fields(node) or (tuple(node) if isinstance(node, tuple) else node)) or ()
-    return [(key, item) for key, item in items if type(item) not in SCALARS]
+    return [(key, item) for key, item in items if type(item) not in tree.SCALARS]
 
 
 def at(node: Any, keys: Keys) -> Any:

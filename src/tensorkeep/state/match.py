@@ -181,7 +181,7 @@ class Match:
         """The places among the `shapes` of an earlier attempt that this one would not write over in full."""
         matching = self._matching
         kept = {*matching.kept, *(keys for keys in matching.resized_places if written.get(keys) != self.shapes[keys])}
-        return [keys for keys in written if any(keys[:depth] in kept for depth in range(1, len(keys) + 1))]
+        return [keys for keys in written if paths.is_within(keys, kept)]
 
     def check(self, location: str) -> None:
         """Raise if the restore must not go ahead."""

@@ -154,3 +154,11 @@ def _alias(first: torch.Tensor, second: torch.Tensor) -> bool:
     one, other = local(first), local(second)
     dense = one.layout == other.layout == torch.strided
     return dense and (one.data_ptr(), one.shape, one.dtype) == (other.data_ptr(), other.shape, other.dtype)
+
+
+def with_state_dict(module: nn.Module, values: Any) -> nn.Module:
+    """A module with `values` for a `state_dict()`. It has the parameters of `module`, which name optimizer state."""
+    stand_in = nn.Module()
+    modules.share_members(wrappers.unwrap(module), stand_in)
+    vars(stand_in)["state_dict"] = lambda: values
+    return stand_in

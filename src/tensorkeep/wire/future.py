@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import os
 import pickle
@@ -20,6 +19,7 @@ from typing import Any, Generic, TypeVar
 
 from tensorkeep.compat import processes
 from tensorkeep.runtime import forks, threads
+from tensorkeep.runtime.log import logger
 from tensorkeep.wire.event_log import Event, EventLog
 
 T = TypeVar("T")
@@ -301,7 +301,7 @@ class MPFuture(Generic[T]):
         try:
             fn(self)
         except Exception:
-            logging.getLogger("tensorkeep").exception("A callback of %r failed", self)
+            logger.exception("A callback of %r failed", self)
 
 
 def _receive(side: int, file: Any, wakeup: Any) -> MPFuture[Any]:

@@ -13,6 +13,7 @@ from tensorkeep.devices import memory
 from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.format import boxes, codecs, dtypes
 from tensorkeep.format.codecs.codec import PartSpecs
+from tensorkeep.format.subclass import has_own_form
 
 
 class CompressionType(enum.IntEnum):
@@ -110,8 +111,8 @@ def serialize_torch_tensor(
     compression = CompressionType(compression_type)
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(f"A tensor is needed, not a {type(tensor).__name__}. Use torch.as_tensor().")
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+    is_dense = not has_own_form(type(tensor)) and tensor.layout == torch.strided
+    if not is_dense or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise UnsupportedError(
             "Only a plain dense tensor with data can be a message. Send to_dense(), dequantize() or "
             "to_local() of this one."

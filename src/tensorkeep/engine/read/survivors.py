@@ -37,7 +37,7 @@ class Survivors:
 
     def tell(self, report: Report, generators: str, loaders: Sequence[str]) -> None:
         """On every rank, since none goes on bit for bit."""
-        lost = f"rescued without {log.some([f'rank {rank}' for rank in self._lost])}"
+        lost = f"rescued without {log.ranks(self._lost)}"
         report.inexact[generators] = (
             f"{lost}, which gets new generators, and a survivor's version of whatever else was its own"
         )

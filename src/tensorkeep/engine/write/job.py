@@ -252,9 +252,9 @@ def _check_shared(store: Readable, attempt: str, members: Sequence[int]) -> None
             try:
                 store.open(name).close()
             except NotFoundError:
-                unseen.append(f"rank {member}")
+                unseen.append(member)
     if unseen:
         raise StorageError(
-            f"The root of {store.location} is not shared: the files of {log.some(unseen)} cannot be seen "
+            f"The root of {store.location} is not shared: the files of {log.ranks(unseen)} cannot be seen "
             "from rank 0. Save to a file system that all nodes mount."
         )

@@ -70,7 +70,7 @@ class Saver:
 
     def __init__(self, options: SaveOptions, arena: Arena | None = None) -> None:
         self.options = options
-        self.arena = arena or Arena(None if options.staging_limit is None else int(options.staging_limit))
+        self.arena = arena or Arena(options.staging_limit)
         # What the last save took from training, in seconds.
         self.cost: float | None = None
         self._leaves = LeafCache()

@@ -10,8 +10,9 @@ from typing import IO, Any
 import torch
 
 from tensorkeep.compat import serialization
-from tensorkeep.foreign import allowed, tensors
+from tensorkeep.foreign import allowed
 from tensorkeep.foreign.export.prefetch import Feed, OutputTensor
+from tensorkeep.format import strides
 
 _STORAGE_NAMES = {dtype: name.removeprefix("torch.") for name, dtype in reversed(allowed.STORAGES.items())}
 _ALIGNMENT = 64
@@ -36,7 +37,7 @@ class _Pickler(pickle.Pickler):
         if not isinstance(obj, OutputTensor):
             return NotImplemented
         shape, dtype = obj.stored.shape, None if obj.dtype in _STORAGE_NAMES else obj.dtype
-        return serialization.rebuild_call(_Storage(obj), shape, tensors.contiguous_strides(shape), dtype)
+        return serialization.rebuild_call(_Storage(obj), shape, strides.row_by_row(shape), dtype)
 
     def persistent_id(self, obj: Any) -> Any:
         dtype: torch.dtype | None

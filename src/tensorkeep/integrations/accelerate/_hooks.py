@@ -6,6 +6,7 @@ from torch import nn
 
 from tensorkeep.compat import modules
 from tensorkeep.state import wrappers
+from tensorkeep.state.modules import with_state_dict
 
 
 def as_left_by_hooks(offered: list[tuple[nn.Module, Any]], weights: list[Any]) -> list[Any]:
@@ -19,14 +20,10 @@ def as_left_by_hooks(offered: list[tuple[nn.Module, Any]], weights: list[Any]) -
 
 
 def _stand_in(model: nn.Module, values: Any) -> nn.Module:
-    """A module with `values` for a `state_dict()`. It has the model's parameters, which name the optimizer's state."""
     plain = _with_plain_keys(model, values)
     if versions := modules.versions(values):
         modules.set_versions(plain, _with_plain_keys(model, versions))
-    stand_in = nn.Module()
-    modules.share_members(wrappers.unwrap(model), stand_in)
-    vars(stand_in)["state_dict"] = lambda: plain
-    return stand_in
+    return with_state_dict(model, plain)
 
 
 def _with_plain_keys(model: nn.Module, items: Any) -> Any:

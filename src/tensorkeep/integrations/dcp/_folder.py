@@ -22,8 +22,7 @@ class MarkedFolder(Destination):
 def to_read(place: Place, *, is_leader: bool) -> Destination:
     """DCP knows no manifest, so it saves beside a checkpoint of ours and not over it."""
     files = place.store.list().files if is_leader and not is_local_file(place.store) else []
-    is_ours = manifest.NAME in files and any(map(manifest.attempt_of, files))
-    if is_ours and marker.NAME in files and not marker.is_in(place.store, files):
+    if manifest.is_checkpoint(files) and marker.NAME in files and not marker.is_in(place.store, files):
         raise MismatchError(
             f"{place.store.location} holds both a checkpoint of tensorkeep's and one of DCP's. "
             f"Delete {manifest.NAME} to load DCP's, or {marker.NAME} to load tensorkeep's."

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format import composite, paths, values
+from tensorkeep.ranks.client import PART
 from tensorkeep.ranks.rendezvous import shared_store
 from tensorkeep.wire import MSGPackSerializer, deserialize_torch_tensor, serialize_torch_tensor
 from tensorkeep.wire.tensors import TensorMessage
@@ -18,8 +19,6 @@ from tensorkeep.wire.tensors import TensorMessage
 # What has been done last. After "trained", a validation may be due; after "ending", the plateau schedulers.
 Stage = Literal["epoch", "step", "trained", "validated", "ending"]
 
-# A TCPStore refuses values of more than 8 MB.
-_PART = 1 << 22
 _PERIOD = 0.002
 
 
@@ -80,8 +79,8 @@ def gather(own: bytes, name: str, timeout: float) -> list[bytes | None]:
             return found
         if rank := dist.get_rank():
             store.delete_key(f"{rank}")
-            for at in range(0, len(own), _PART):
-                store.append(f"{rank}", own[at : at + _PART])
+            for at in range(0, len(own), PART):
+                store.append(f"{rank}", own[at : at + PART])
             store.set(f"{rank}/whole", b"")
             return found
         found += [None] * (dist.get_world_size() - 1)

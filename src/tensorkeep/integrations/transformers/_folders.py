@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
+from tensorkeep.foreign import locate
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import history
@@ -24,7 +25,7 @@ from tensorkeep.storage import lock
 from tensorkeep.storage.files import explained
 from tensorkeep.storage.local import LocalStore
 
-STATE = "trainer_state.json"
+STATE = locate.TRAINER_STATE
 _FOLDER = re.compile(r"checkpoint-([0-9]+)")
 # What the stock `Trainer` has in a folder while it saves after a signal.
 _UNFINISHED = "checkpoint-is-incomplete.txt"

@@ -10,11 +10,11 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from tensorkeep.compat import modules, sharding, transformers
+from tensorkeep.compat import sharding, transformers
 from tensorkeep.state import wrappers
 from tensorkeep.state.kinds.trainable import Trainable
 from tensorkeep.state.leaves import is_dense, tie_key
-from tensorkeep.state.modules import ModuleView
+from tensorkeep.state.modules import ModuleView, with_state_dict
 
 Tensors = dict[str, torch.Tensor]
 
@@ -61,11 +61,7 @@ class WeightFiles:
                 values[key] = nn.Parameter(self._gathered[key], values[key].requires_grad)
             else:
                 del values[key]
-        # It has the model's parameters, which name the optimizer's state.
-        stand_in = nn.Module()
-        modules.share_members(wrappers.unwrap(model), stand_in)
-        vars(stand_in)["state_dict"] = lambda: values
-        return stand_in
+        return with_state_dict(model, values)
 
 
 def as_entry(model: nn.Module) -> nn.Module | Trainable:

@@ -32,9 +32,9 @@ def plan(described: Manifest, files: Sequence[Container[str]], node_of: Sequence
 
 def check_whole(described: Manifest, files: Container[str], where: str) -> None:
     ranks = range(len(described.indexes))
-    if lost := [f"rank {rank}" for rank in ranks if manifest.index_name(described.attempt, rank) not in files]:
+    if lost := [rank for rank in ranks if manifest.index_name(described.attempt, rank) not in files]:
         raise CorruptError(
-            f"{where} cannot be completed: no node has the files of {log.some(lost)}. They may be on a node that this "
+            f"{where} cannot be completed: no node has the files of {log.ranks(lost)}. They may be on a node that this "
             "job leaves out"
         )
 
@@ -62,10 +62,9 @@ class Cluster:
 
         def order(data: bytes) -> tuple[int, float]:
             try:
-                described = manifest.decode(data, where)
+                return manifest.decode(data, where).order
             except CorruptError:
                 return -1, 0
-            return described.sequence, described.created
 
         found: set[bytes] = {data for data in self.call("manifest", folder) if data is not None}
         if not found:

@@ -224,7 +224,7 @@ class Rescuer:
             key, why = _choose(dict(zip(present, reports, strict=True)))
             theirs = {holds for _, _, holds in reports if holds}
             if key and alarm and (unique := [member for member in lost if alarm.held_by(member) not in theirs]):
-                return None, f"without {_names(unique)}, a part of the state is gone"
+                return None, f"without {log.ranks(unique)}, a part of the state is gone"
             return key, why
 
         with ranks.exchange("rescue") as exchange:
@@ -248,10 +248,10 @@ class Rescuer:
                 self._session.rescue(snapshot, key[0], destination, ranks)
         except UnsupportedError as error:
             # Its advice, to save on all ranks, cannot be followed.
-            raise NoRescue(f"without {_names(lost)}, {str(error).partition('. ')[0]}") if lost else error from None
+            raise NoRescue(f"without {log.ranks(lost)}, {str(error).partition('. ')[0]}") if lost else error from None
         destination.flush(together=False, quietly=True)
         self.step = key[0]
-        log.logger.warning("Rescued step %d%s.", key[0], f", without {_names(lost)}" * bool(lost))
+        log.logger.warning("Rescued step %d%s.", key[0], f", without {log.ranks(lost)}" * bool(lost))
 
     def _stand_still(self, wanted: Key | None) -> tuple[list[_Left], str]:
         """Raise the fence, once this rank has come as far as it will. Returns its good marks, or why there are none."""
@@ -319,10 +319,6 @@ def _prepare_logger() -> None:
     """A signal during a fork can leave the main thread with the lock that a logger takes for each level's first use."""
     for level in (logging.INFO, logging.WARNING, logging.ERROR):
         log.logger.isEnabledFor(level)
-
-
-def _names(members: list[int]) -> str:
-    return log.some([f"rank {member}" for member in members])
 
 
 def _text(error: BaseException) -> str:

@@ -32,7 +32,7 @@ class PlainKind(Kind):
 
     def restore(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
         stored = matching.own_value(stored, keys)
-        if type(live) in containers.SCALARS:
+        if type(live) in tree.SCALARS:
             return self.rebuild(live, stored, keys, matching)
         return matching.visits.once(live, stored, keys, matching, lambda: self.fill(live, stored, keys, matching))
 
@@ -70,7 +70,7 @@ class EnumKind(PlainKind):
 def fresh(stored: Any, keys: Keys, matching: Matching, device: torch.device | None = None) -> Finish:
     """A stored value for which the live state has no pattern. What cannot get its class back is inexact."""
     matching.report.inexact |= matching.classes.lost_within(keys)
-    if type(stored) not in containers.SCALARS:
+    if type(stored) not in tree.SCALARS:
         _note_plain(stored, keys, matching)
     return matching.fresh(stored, device)
 
