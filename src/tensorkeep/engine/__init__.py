@@ -1,1 +1,1 @@
-"""The save and restore pipelines, staging, and agreement among ranks."""
+"""The save and restore pipelines."""

@@ -1,1 +1,1 @@
-"""A root over time: what is newest, what stays, and when to save."""
+"""A root over time: what is newest, what stays, locks, commits and the mirror. No tensors."""

@@ -13,7 +13,7 @@ from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import history, stored
 from tensorkeep.run.attempt import Attempt
-from tensorkeep.run.links import Displaced, is_link
+from tensorkeep.run.links import MovedLink, is_link
 from tensorkeep.run.stored import Advance, DataFile
 from tensorkeep.runtime.threads import run_all
 from tensorkeep.storage.local import LocalStore
@@ -77,7 +77,7 @@ class Copier:
                 raise CorruptError(f"{destination.location} is a link to a damaged copy, which --force replaces")
             if not replace:
                 raise StorageError(f"{destination.location} is a link. Pass --force to replace it.")
-        link, attempt, discard = Displaced(destination), Attempt(destination, copy_of=wanted.attempt), False
+        link, attempt, discard = MovedLink(destination), Attempt(destination, copy_of=wanted.attempt), False
         try:
             found = attempt.before
             held = {found.checkpoint.attempt} if found.checkpoint else found.attempts if found.is_damaged else set()

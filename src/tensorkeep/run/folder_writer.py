@@ -10,7 +10,7 @@ from tensorkeep.format.manifest import Label, Manifest
 from tensorkeep.run import history
 from tensorkeep.run.attempt import Attempt
 from tensorkeep.run.history import Key
-from tensorkeep.run.links import Displaced, is_link
+from tensorkeep.run.links import MovedLink, is_link
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
 from tensorkeep.storage.place import Place
@@ -27,12 +27,12 @@ class FolderWriter:
         self._place, self._store, self._among_others = place, place.store, among_others
         self._lock = WriterLock(place.store)
         self._attempt: Attempt | None = None
-        self._link: Displaced | None = None
+        self._link: MovedLink | None = None
 
     def begin(self, label: Label) -> tuple[None, Manifest]:
         if not self._among_others and not is_link(self._store):
             self._refuse_others()
-        self._link = Displaced(self._store)
+        self._link = MovedLink(self._store)
         self._lock.take()
         self._attempt = Attempt(committable(self._store))
         self._attempt.announce()

@@ -13,7 +13,7 @@ def is_link(store: Readable) -> bool:
     return history.step_of(os.path.basename(store.location)) is not None and os.path.islink(store.location)
 
 
-class Displaced:
+class MovedLink:
     """Makes room for a save where a link is. The threads of that save use it, one at a time.
 
     The link may be all that the run has to go on from, so until the commit it stays under a name that readers find.

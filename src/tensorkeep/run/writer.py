@@ -15,7 +15,7 @@ from tensorkeep.run.drafts import Contents
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.history_cache import HistoryCache
 from tensorkeep.run.keep import Best, Policy
-from tensorkeep.run.links import Displaced
+from tensorkeep.run.links import MovedLink
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
 from tensorkeep.runtime.caching import cached_property
@@ -61,7 +61,7 @@ class RootWriter:
         self._has_started = False
         self._unsearched: list[str] = []
         self._attempt: Attempt | None = None
-        self._link: Displaced | None = None
+        self._link: MovedLink | None = None
         self._is_rescue = False
         # Once the attempt is committed: what `end` deletes.
         self._expired: list[Record] | None = None
@@ -158,7 +158,7 @@ class RootWriter:
         with suppress(NotFoundError, CorruptError):
             if label.is_rescue and Record(name, history.read_manifest(store)).key not in self._rejected:
                 raise saved_already(store.location)
-        self._link = Displaced(store)
+        self._link = MovedLink(store)
         self._attempt = Attempt(store, sequence=self._sequence + 1, follows=last and last[1], spare=self._in_use)
         if self._root.has_lock:
             self._attempt.announce()

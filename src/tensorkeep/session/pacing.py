@@ -20,17 +20,17 @@ _LONGEST_STRIDE = 32
 _FULL_RATE_RANKS = 500
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     is_due: bool = False
     is_preempted: bool = False
     # The number of calls until the next exchange. Zero once a rank has stopped making calls.
     stride: int = 1
 
 
-_NOT_NOW = Verdict()
+_NOT_NOW = Decision()
 
 # The exchanges that are under way.
-_running: PerProcess[dict[Future[Verdict], Exchange]] = PerProcess(dict)
+_running: PerProcess[dict[Future[Decision], Exchange]] = PerProcess(dict)
 
 
 class Pacer:
@@ -45,7 +45,7 @@ class Pacer:
         self._cadence, self._ranks, self._meter = cadence, ranks, Meter(last_save)
         self._previous: int | None = None
         self._exchanged_at = time.monotonic()
-        self._exchange: Future[Verdict] | None = None
+        self._exchange: Future[Decision] | None = None
         self._is_preempted = False
         self._stride = self._countdown = 1
 
@@ -65,26 +65,26 @@ class Pacer:
         self._is_preempted = False
         self._start(1)
 
-    def poll(self, step: int) -> Verdict:
+    def poll(self, step: int) -> Decision:
         if isinstance(self._cadence, Auto):
             self._meter.tick()
         if self._ranks.size > 1:
-            verdict = self._together()
+            decision = self._together()
         elif self.signals.received:
-            verdict = Verdict(is_preempted=True)
+            decision = Decision(is_preempted=True)
         else:
-            verdict = Verdict(is_due=True) if self._is_time() else _NOT_NOW
+            decision = Decision(is_due=True) if self._is_time() else _NOT_NOW
         previous, self._previous = step - 1 if self._previous is None else self._previous, step
         if isinstance(self._cadence, Steps) and self._cadence.is_due(step, previous):
-            return verdict._replace(is_due=True)
-        return verdict
+            return decision._replace(is_due=True)
+        return decision
 
     def _is_time(self) -> bool:
         if isinstance(self._cadence, Steps):
             return False
         return self._cadence.is_due(self._meter.since())
 
-    def _together(self) -> Verdict:
+    def _together(self) -> Decision:
         if not self._ranks.is_in_series:
             self._begin()
             return _NOT_NOW
@@ -94,22 +94,22 @@ class Pacer:
         return self._conclude(self._exchange)
 
     @interrupts.held()
-    def _conclude(self, exchange: Future[Verdict]) -> Verdict:
+    def _conclude(self, exchange: Future[Decision]) -> Decision:
         interrupts.wait(lambda seconds: wait([exchange], seconds).done)
-        verdict = exchange.result()
+        decision = exchange.result()
         self._exchange = None
-        if not verdict.stride:
+        if not decision.stride:
             log.warn("Another rank has stopped calling maybe_save(). Timers and signals have no effect until a save.")
             return _NOT_NOW
         now = time.monotonic()
         per_call, self._exchanged_at = (now - self._exchanged_at) / self._stride, now
-        self._stride = self._countdown = verdict.stride
-        self._is_preempted = verdict.is_preempted
+        self._stride = self._countdown = decision.stride
+        self._is_preempted = decision.is_preempted
         # A save follows otherwise, and the next exchange follows that.
-        if not verdict.is_preempted and not verdict.is_due:
+        if not decision.is_preempted and not decision.is_due:
             stretch = max(self._ranks.size / _FULL_RATE_RANKS, 1)
             self._start(max(int(stretch * min(_PERIOD / (per_call + 1e-9), 2 * self._stride, _LONGEST_STRIDE)), 1))
-        return verdict
+        return decision
 
     def _start(self, stride: int) -> None:
         exchange, flags = self._ranks.exchange_in_series("maybe_save"), [self._is_time(), bool(self.signals.received)]
@@ -117,17 +117,17 @@ class Pacer:
         _running.get()[future] = exchange
         future.add_done_callback(_running.get().pop)
 
-        def decide(all_flags: list[list[bool]]) -> Verdict:
-            return Verdict(all(due for due, _ in all_flags), any(signalled for _, signalled in all_flags), stride)
+        def decide(all_flags: list[list[bool]]) -> Decision:
+            return Decision(all(due for due, _ in all_flags), any(signalled for _, signalled in all_flags), stride)
 
         def run() -> None:
             try:
                 with exchange:
-                    verdict = exchange.ask(flags, decide, (list[bool], Verdict))
-                future.set_result(verdict)
+                    decision = exchange.ask(flags, decide, (list[bool], Decision))
+                future.set_result(decision)
             except Exception as error:
                 if exchange.was_declined:
-                    future.set_result(Verdict(stride=0))
+                    future.set_result(Decision(stride=0))
                 else:
                     future.set_exception(error)
 
@@ -140,7 +140,7 @@ class Pacer:
         _settle([pending] if pending else [])
 
 
-def _settle(exchanges: list[Future[Verdict]]) -> None:
+def _settle(exchanges: list[Future[Decision]]) -> None:
     """The leader's process may host the store, and must not end before the others have their answer."""
     running = {future: found for future in exchanges if (found := _running.get().get(future))}
     for future in wait(running, timeout=5).not_done:

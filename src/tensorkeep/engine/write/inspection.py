@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorkeep.devices import kernel, memory
-from tensorkeep.engine.write.layout import Block, Search
+from tensorkeep.engine.write.layout import Block, Watched
 
 
 class Inspection(NamedTuple):
@@ -17,9 +17,9 @@ class Inspection(NamedTuple):
 def inspect(block: Block, data: memoryview, sources: Sequence[memoryview | None] = ()) -> Inspection:
     """In one call of the kernel. An extent's bytes are first copied from its source, if it has one."""
     base, jobs = block.start, list[kernel.Job]()
-    left_to_torch: list[tuple[memoryview, Search]] = []
+    left_to_torch: list[tuple[memoryview, Watched]] = []
 
-    def add(start: int, stop: int, source: memoryview | None, chunk: int, watched: Search | None) -> None:
+    def add(start: int, stop: int, source: memoryview | None, chunk: int, watched: Watched | None) -> None:
         target, search = data[start - base : stop - base], watched and kernel.search_for(*watched)
         if watched and not search:
             left_to_torch.append((target, watched))

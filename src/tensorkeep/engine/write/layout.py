@@ -29,7 +29,7 @@ _WORTH_THE_RISK_UNFROZEN = 1 << 20
 # change, and the path of what holds them.
 _Group = tuple[Motion, bool, str]
 # The dtype of bytes that are searched, and whether minus infinity is allowed in them.
-Search = tuple[torch.dtype, bool]
+Watched = tuple[torch.dtype, bool]
 
 
 class Part(msgspec.Struct, frozen=True, gc=False):
@@ -49,7 +49,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
         return self.box.volume * self.dtype.itemsize
 
     @property
-    def search(self) -> Search:
+    def search(self) -> Watched:
         return self.dtype, self.watch is Watch.NAN_AND_PLUS_INFINITY
 
 
@@ -62,7 +62,7 @@ class Extent(msgspec.Struct, frozen=True, gc=False):
     stop: int
     chunk: int
     # For a large weight, whose chunks are searched for NaN and infinity one by one.
-    watched: Search | None
+    watched: Watched | None
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Block:
     deferred: bool
     extents: list[Extent] = field(default_factory=list)
     # Stretches that hold small weights, which are searched together.
-    watched: list[tuple[int, int, Search]] = field(default_factory=list)
+    watched: list[tuple[int, int, Watched]] = field(default_factory=list)
 
 
 def share(

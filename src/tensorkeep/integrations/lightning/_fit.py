@@ -14,7 +14,7 @@ from tensorkeep.devices import generators
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.integrations.lightning import _feeds, _places
 from tensorkeep.integrations.lightning._feeds import Feed
-from tensorkeep.integrations.lightning._places import Place, Stage
+from tensorkeep.integrations.lightning._places import FitPlace, Stage
 from tensorkeep.runtime import log
 from tensorkeep.session import observer
 
@@ -73,11 +73,11 @@ class Fit:
         self._epoch: int = loop.trainer.current_epoch
         self._wanted = self._own_of(places) if places else None
         """The saved place, until the fit is there."""
-        self._fixed: Place | None = self._wanted
+        self._fixed: FitPlace | None = self._wanted
         """What a save stores instead of the present place."""
         self._before_fetch: dict[str, Any] | None = None
 
-    def _own_of(self, places: list[bytes | None]) -> Place | None:
+    def _own_of(self, places: list[bytes | None]) -> FitPlace | None:
         ranks, first = self._trainer.world_size, _places.from_bytes(places[0] or b"")
         if first.step != self._trainer.global_step:
             # A tuner, or the script, has set the counts back.
@@ -116,7 +116,7 @@ class Fit:
         except UnsupportedError as error:
             return _places.to_bytes(replace(place, loaders=_NO_LOADERS, reasons=[f"a loader was not saved: {error}"]))
 
-    def _capture(self) -> Place:
+    def _capture(self) -> FitPlace:
         loop, trainer, stage, epoch = self._loop, self._trainer, self._stage, self._epoch
         count, reasons = loop.batches.current, []
         if trainer.current_epoch > epoch:
@@ -144,7 +144,7 @@ class Fit:
             loaders = self._loaders(with_attributes=True)
         is_together = not trainer.interrupted and sys.exception() is None and count.processed == count.ready
         metrics = loop.metrics(of_epoch=stage != "epoch" and loop.is_pass_over and is_together)
-        return Place(
+        return FitPlace(
             stage,
             epoch,
             trainer.global_step,
@@ -164,7 +164,7 @@ class Fit:
             "generators": generators.capture(),
         }
 
-    def _enter(self, wanted: Place) -> None:
+    def _enter(self, wanted: FitPlace) -> None:
         """Put the loaders and the generators as they were."""
         self._wanted = self._fixed = None
         loop, saved, reasons, is_in_pass = self._loop, wanted.loaders, list(wanted.reasons), wanted.stage != "epoch"

@@ -23,7 +23,7 @@ _PERIOD = 0.002
 
 
 @dataclass
-class Place:
+class FitPlace:
     """It is stored with these field names."""
 
     stage: Stage
@@ -42,7 +42,7 @@ class Place:
     """Why a resume from here is not exact."""
 
 
-def to_bytes(place: Place) -> bytes:
+def to_bytes(place: FitPlace) -> bytes:
     tensors: dict[str, bytes] = {}
 
     def refer(value: Any, keys: paths.Keys) -> Any:
@@ -58,14 +58,14 @@ def to_bytes(place: Place) -> bytes:
     return MSGPackSerializer.dumps((values.encode(vars(place), refer), tensors))
 
 
-def from_bytes(data: bytes) -> Place:
+def from_bytes(data: bytes) -> FitPlace:
     encoded, tensors = MSGPackSerializer.loads(data)
 
     def tensor(name: str) -> Any:
         found = deserialize_torch_tensor(TensorMessage.from_bytes(tensors[name]))
         return found.numpy() if name.startswith("array") else found
 
-    return Place(**values.decode(encoded, tensor, "The place of the fit"))
+    return FitPlace(**values.decode(encoded, tensor, "The place of the fit"))
 
 
 def gather(own: bytes, name: str, timeout: float) -> list[bytes | None]:

@@ -14,7 +14,7 @@ from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import CheckpointError, MismatchError
 from tensorkeep.format.manifest import Label
-from tensorkeep.integrations.lightning import _contents, _fit, _paths, _progress
+from tensorkeep.integrations.lightning import _contents, _fit, _in_flight, _paths
 from tensorkeep.integrations.lightning._contents import Kinds
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import log
@@ -85,7 +85,7 @@ class CheckpointIO(plugins.CheckpointIO):
         if (found := _paths.local(path)) and _paths.is_taken(found):
             target, blocking = _paths.beside(found), True
         state, folder = _contents.pack(checkpoint), Folder(place_at(target, self._storage_options))
-        retract = _progress.announce()
+        retract = _in_flight.announce()
         try:
             saved: Pending[object] = self._session.save(
                 state, folder, partial(Label, _step(checkpoint)), blocking=blocking, path=path
@@ -165,7 +165,7 @@ def read(
     location: Location, map_location: Any, weights_only: bool | None, storage_options: StorageOptions
 ) -> tuple[dict[str, Any], Kinds]:
     """The dict of a checkpoint, ours or Lightning's, and the hyperparameters that are not as they were given."""
-    _progress.wait_for_saves()
+    _in_flight.wait_for_saves()
     path = os.fspath(location)
     if found := _paths.local(path):
         path = os.fspath(_paths.to_read(found))

@@ -17,7 +17,7 @@ from tensorkeep.errors import RankError
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.runtime import threads
 
-# For how many seconds a roll call waits for a rank that is not known to be dead.
+# For how many seconds `participants` waits for a rank that is not known to be dead.
 PATIENCE = 5.0
 # A store counts the milliseconds of a wait in 31 bits, and prints a warning when they are up.
 _LONGEST_WAIT = timedelta(days=24)
@@ -75,7 +75,7 @@ class Alarm:
             bells = [f"bell/{member}" for member in self.members]
             self._store.multi_set(bells, [msgspec.msgpack.encode(message)] * len(bells))
 
-    def roll_call(self) -> tuple[int, ...]:
+    def participants(self) -> tuple[int, ...]:
         """The members that take part. The first to come waits for the rest, and its list counts for all."""
         store = self._store
         if self._answering.acquire(blocking=False):
@@ -85,9 +85,9 @@ class Alarm:
             deadline = time.monotonic() + PATIENCE
             while not self._have_all_answered() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            store.set("roll", store.get("present"))
-        store.wait(["roll"], timedelta(seconds=2 * PATIENCE))
-        present = set(map(int, store.get("roll").split()))
+            store.set("participants", store.get("present"))
+        store.wait(["participants"], timedelta(seconds=2 * PATIENCE))
+        present = set(map(int, store.get("participants").split()))
         return tuple(member for member in self.members if member in present)
 
     def _have_all_answered(self) -> bool:

@@ -36,7 +36,7 @@ class NoRescue(CheckpointError):
     """Why nothing is saved."""
 
 
-class _Left(NamedTuple):
+class _StepMark(NamedTuple):
     key: Key
     mark: Mark
     extra: Any
@@ -55,7 +55,7 @@ class Rescuer:
         self._session, self._ranks, self._destination = session, ranks, destination
         self._marking, self._owner = Marking(rng), forks.Owner()
         # Oldest first. The list is replaced and never changed, so any thread may read it.
-        self._marks: list[_Left] = []
+        self._marks: list[_StepMark] = []
         self._key: Key = (0, 0)
         # Whether an optimizer has stepped since the latest call, and ever.
         self.has_stepped = self._sees_steps = False
@@ -93,7 +93,7 @@ class Rescuer:
     def _mark(self, state: Mapping[Any, Any], key: Key, extra: Any) -> None:
         alarm = self._connect()
         try:
-            kept = [left for left in self._marks if not (left.mark.is_before_step or left.mark.is_overtaken)]
+            kept = [marked for marked in self._marks if not (marked.mark.is_before_step or marked.mark.is_overtaken)]
             with collector.paused():
                 mark = self._marking.mark(state, has_peers=alarm is not None)
         except Exception as error:
@@ -102,7 +102,7 @@ class Rescuer:
                 self._has_warned = True
                 log.warn(f"A failure after step {key[0]} cannot be rescued, since {self._unmarked}.")
             return
-        self._marks, self._unmarked = [*kept[: _MOST_MARKS - 1], _Left(key, mark, extra)], ""
+        self._marks, self._unmarked = [*kept[: _MOST_MARKS - 1], _StepMark(key, mark, extra)], ""
         if alarm and mark.holds is not self._announced:
             self._announced = mark.holds
             with interrupts.held():
@@ -151,7 +151,7 @@ class Rescuer:
     @property
     def is_between_step_and_mark(self) -> bool:
         with suppress(RuntimeError):
-            return bool(marks := self._marks) and all(left.mark.is_overtaken for left in marks)
+            return bool(marks := self._marks) and all(marked.mark.is_overtaken for marked in marks)
         return False
 
     @interrupts.held()
@@ -215,7 +215,7 @@ class Rescuer:
                 raise NoRescue(why)
             if alarm:
                 alarm.ring(good[-1].key)
-        if alarm and me not in (present := alarm.roll_call()):
+        if alarm and me not in (present := alarm.participants()):
             raise NoRescue("the other ranks have begun it without this one")
         lost = sorted({*everyone} - {*present})
         ranks = self._ranks.among(present, name=alarm.name) if alarm else Ranks("self")
@@ -230,21 +230,21 @@ class Rescuer:
         with ranks.exchange("rescue") as exchange:
             if wanted is not None:
                 good, why = self._stand_still(wanted)
-            report = [left.key for left in good], why, _holds(good[-1].mark) if good else b""
+            report = [marked.key for marked in good], why, _holds(good[-1].mark) if good else b""
             key, why = exchange.ask(report, decide, (_Report, tuple[Key | None, str]))
             if key is not None:
-                (left,) = [left for left in good if left.key == key]
+                (marked,) = [marked for marked in good if marked.key == key]
                 if exchange.rank == 0:
                     self._session.clear_the_way(_CATCH_UP / 2)
-                destination = self._destination(key[0], left.extra, lost, exchange.rank == 0)
-                with _aside(left.mark):
-                    snapshot = left.mark.snapshot()
+                destination = self._destination(key[0], marked.extra, lost, exchange.rank == 0)
+                with _aside(marked.mark):
+                    snapshot = marked.mark.snapshot()
                 exchange.ask(None, lambda _: None)
         if key is None:
             raise NoRescue(why)
-        snapshot = replace(snapshot, check=lambda: self._check(left.mark), lost=list(map(everyone.index, lost)))
+        snapshot = replace(snapshot, check=lambda: self._check(marked.mark), lost=list(map(everyone.index, lost)))
         try:
-            with _aside(left.mark):
+            with _aside(marked.mark):
                 self._session.rescue(snapshot, key[0], destination, ranks)
         except UnsupportedError as error:
             # Its advice, to save on all ranks, cannot be followed.
@@ -253,13 +253,13 @@ class Rescuer:
         self.step = key[0]
         log.logger.warning("Rescued step %d%s.", key[0], f", without {log.ranks(lost)}" * bool(lost))
 
-    def _stand_still(self, wanted: Key | None) -> tuple[list[_Left], str]:
+    def _stand_still(self, wanted: Key | None) -> tuple[list[_StepMark], str]:
         """Raise the fence, once this rank has come as far as it will. Returns its good marks, or why there are none."""
 
         def is_there() -> bool:
             if wanted and self._key < wanted and not self._has_left:
                 return False
-            marks = [left.mark for left in self._marks if wanted in (None, left.key)]
+            marks = [marked.mark for marked in self._marks if wanted in (None, marked.key)]
             return not marks or marks[-1].is_settled
 
         try:
@@ -273,10 +273,10 @@ class Rescuer:
             if not (marks := self._marks):
                 return [], self._unmarked
             with _aside(marks[-1].mark):
-                objections = [left.mark.objection() for left in marks]
+                objections = [marked.mark.objection() for marked in marks]
         except RuntimeError as error:
             return [], f"the device has failed: {_text(error)}"
-        good = [left for left, why in zip(marks, objections, strict=True) if why is None]
+        good = [marked for marked, why in zip(marks, objections, strict=True) if why is None]
         return good, "" if good else (objections[-1] == STEPPED and self._unmarked) or objections[-1] or ""
 
     def _check(self, mark: Mark) -> None:
