@@ -3,13 +3,14 @@
 import logging
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
 import torch
 
 import tensorkeep as tk
-from tests.roots import contents, fill, resumed, steps, weights
+from tests.roots import contents, fill, held_up, resumed, steps, weights
 from tests.training import assert_same, frozen, make_state, train
 
 NAN = float("nan")
@@ -240,6 +241,16 @@ def test_a_root_that_is_a_link_to_nowhere_or_a_file_is_no_fresh_start(root, tmp_
     for path in (root, tmp_path / "model.pt"):
         with pytest.raises(tk.CheckpointError, match=path.name):
             tk.Checkpointer(path, weights()).restore()
+
+
+def test_a_run_resumes_from_what_a_background_save_is_still_writing_into_its_root(root):
+    fill(root, [1])
+    state = weights()
+    with held_up() as gate:
+        tk.save(weights(2), root / "checkpoint_2", blocking=False)
+        threading.Timer(0.3, gate.set).start()
+        assert tk.Checkpointer(root, state).restore().step == 2
+    assert_same(state, weights(2))
 
 
 def test_one_save_replaces_a_checkpoint_and_refuses_anything_else(tmp_path):

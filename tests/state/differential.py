@@ -138,11 +138,8 @@ def untold(differing, restored, absent):
     told = [path for listed in lists(restored).values() for path in listed]
     told += absent
     above = {path.rpartition("/")[0] for path in told}
-    return {
-        p: both
-        for p, both in differing.items()
-        if p not in above and not any(f"{p}/".startswith(f"{t}/") for t in told)
-    }
+    below = tuple(f"{path}/" for path in told)
+    return {p: both for p, both in differing.items() if p not in above and not f"{p}/".startswith(below)}
 
 
 def compare(folder, seed, drift, makers=MAKERS):

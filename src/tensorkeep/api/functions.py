@@ -188,7 +188,6 @@ def restore(
     Examples:
         >>> tk.restore({"model": model}, "runs/gpt2", which=tk.Best("val_loss", "min"))
     """
-    wait_for_loose_saves()
     outcome = Session(SaveOptions(), partial(Ranks, group, timeout)).restore(
         state,
         lambda: Folder(place_at(path, storage_options)),

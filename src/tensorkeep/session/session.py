@@ -23,7 +23,7 @@ from tensorkeep.session import observer, reading
 from tensorkeep.session.destinations import Destination
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.reading import Outcome
-from tensorkeep.session.tracker import Tracker
+from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state.capture import Snapshot
 
 Result = TypeVar("Result")
@@ -115,6 +115,7 @@ class Session:
     ) -> Outcome | None:
         """`None` if there is no checkpoint. `destination` is called where its errors reach all ranks."""
         with self._find_ranks().exchange("restore") as exchange:
+            wait_for_loose_saves()
             self.tracker.wait()
             self.tracker.raise_failure()
             source, wanted = destination(), RestoreOptions(**{"rng": self._options.rng, **options})

@@ -24,7 +24,7 @@ class _Task(NamedTuple):
     room: Pending[None] | None = None
 
 
-# The saves that no `Checkpointer` holds. Every read in the process waits for them.
+# The saves that no `Checkpointer` holds. Every restore, load and export in the process waits for them.
 _loose: PerProcess[set[Pending[Any]]] = PerProcess(set)
 
 

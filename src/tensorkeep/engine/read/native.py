@@ -173,9 +173,8 @@ class NativeSource:
             with noting():
                 by_file = defaultdict(list)
                 for shard in self.metadata.index(rank).shards:
-                    by_file[self.metadata.file_name(rank, shard)].append(
-                        spans.ShardRead(shard, shard.start, shard.stop)
-                    )
+                    whole = spans.ShardRead(shard, shard.start, shard.stop)
+                    by_file[self.metadata.file_name(rank, shard)].append(whole)
                 for name, wanted in by_file.items():
                     with noting():
                         self.metadata.check_file(name)
