@@ -40,6 +40,18 @@ def test_a_root_arrives_byte_for_byte_in_its_order_and_a_second_copy_sends_nothi
     assert [(line["outcome"], line["sent"]) for line in copy(root, there)] == [("present", 0)] * 3
 
 
+def test_what_lies_beside_a_checkpoint_is_named_until_it_has_been_copied_too(root, there):
+    tk.save(weights(), root)
+    (root / "trainer_state.json").write_text("{}")
+    (root / "adapter").mkdir()
+
+    assert "also holds adapter, trainer_state.json." in CliRunner().invoke(app, ["copy", str(root), str(there)]).stderr
+
+    shutil.copytree(root, there, dirs_exist_ok=True)
+    again = CliRunner().invoke(app, ["copy", str(root), str(there)])
+    assert (again.exit_code, again.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("options", [{}, {"compress": True}, {"codecs": {"*": "float16"}}], ids=str)
 def test_a_large_checkpoint_arrives_in_any_encoding(root, there, options):
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ from tensorkeep.run.links import is_link
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.place import is_same
-from tensorkeep.storage.store import Committable, committable
+from tensorkeep.storage.store import Committable, Readable, committable
 
 
 def copy(
@@ -64,8 +64,7 @@ def copy(
                 is_gone = roots.is_gone(record, place.store)
                 report(origin.location, step, "gone" if is_gone else "damaged", problem=None if is_gone else str(error))
                 continue
-            if marker.is_in(origin, origin.list().files) and not is_link(home):
-                marker.write(home)
+            _finish(origin, home)
             was_there = copier.sent == before and any(other.manifest == record.manifest for other in there)
             report(home.location, step, "present" if was_there else "copied", copier.sent - before)
 
@@ -79,6 +78,19 @@ def copy(
     if arrived and (last := history.survey(target).records[-1]).manifest != found.records[-1].manifest:
         output.complain(f"note: the newest checkpoint of {target.location} is {last.folder}.")
     raise typer.Exit(1 if not arrived or any(line["problem"] for line in lines) else 0)
+
+
+def _finish(origin: Readable, home: Committable) -> None:
+    """Copy the marker, and name what a framework or the user has put beside the checkpoint."""
+    files, folders = origin.list()
+    if (is_marked := marker.is_in(origin, files)) and not is_link(home):
+        marker.write(home)
+    ours = {manifest.NAME, *filter(manifest.attempt_of, files), *[marker.NAME] * is_marked}
+    if (others := {*files, *folders} - ours) and (others := others.difference(*home.list())):
+        output.complain(
+            f"warning: {origin.location} also holds {log.some(sorted(others), 5)}. Only the files of tensorkeep are "
+            "copied, so copy these yourself. A Trainer cannot resume without its own."
+        )
 
 
 def _homes(records: list[Record], target: Committable, force: bool) -> tuple[list[Record], list[Committable]]:
