@@ -203,6 +203,21 @@ def test_nan_is_passed_over_and_prunes_no_healthy_checkpoint(root):
     assert steps(root) == [3, 4, 5]
 
 
+def test_a_checkpoint_that_lacks_a_file_does_not_stand_in_for_the_last_without_nan(root):
+    trained(root, max_steps=2)
+    trainer = make(root, max_steps=3, save_total_limit=1)
+
+    def spoil(_):
+        next((root / "checkpoint-2").glob("*-0-1.safetensors")).unlink()
+        trainer.model.cls.predictions.bias.data.fill_(torch.nan)
+
+    trainer.add_callback(At(3, spoil))
+    with pytest.warns(tk.CheckpointWarning, match="NaN"):
+        trainer.train(resume_from_checkpoint=True)
+
+    assert steps(root) == [1, 3]
+
+
 STOCK_DAMAGE = {
     "killed": lambda folder: (folder / "trainer_state.json").unlink(),
     "short optimizer": lambda folder: (folder / "optimizer.pt").write_bytes(b"PK"),

@@ -17,7 +17,7 @@ from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError
 from tensorkeep.foreign import locate
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.run import history
+from tensorkeep.run import history, stored
 from tensorkeep.run.lock import WriterLock
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
@@ -176,15 +176,16 @@ class OutputFolder:
 
 
 def _by_age(folders: Sequence[Path]) -> tuple[list[str], list[str]]:
-    """The names of the whole ones, and of those without NaN, the newest first."""
+    """The names of those that `examine` passes, and of those that can be trained on from, the newest first."""
     found = []
     for position, folder in enumerate(folders):
         with suppress(CorruptError):
             ours = examine(folder)
             created = ours.created if ours else (folder / STATE).stat().st_mtime
-            found.append((-created, position, folder.name, bool(ours and ours.nan)))
+            is_unfit = ours and (ours.nan or stored.lack(store := LocalStore(folder), ours, store.stat()))
+            found.append((-created, position, folder.name, bool(is_unfit)))
     found.sort()
-    return [name for _, _, name, _ in found], [name for _, _, name, has_nan in found if not has_nan]
+    return [name for _, _, name, _ in found], [name for _, _, name, is_unfit in found if not is_unfit]
 
 
 def _link(file: Path, link: Path) -> None:
