@@ -246,3 +246,12 @@ def test_processors_chat_template_is_that_at_each_save(root, tmp_path):
     for processor.chat_template in ("first", "second"):
         tk.save({"model": tiny(), "processor": processor}, root)
     assert (tk.export(root, tmp_path / "out", to="hf") / "chat_template.jinja").read_text() == "second"
+
+
+def test_a_rescue_has_the_tokenizer_without_a_copy_at_each_step(root, monkeypatch):
+    monkeypatch.setattr("tensorkeep.state.marks.holding.COPY_LIMIT", 0)
+    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0, "a": 1})
+    with pytest.raises(ZeroDivisionError), tk.Checkpointer(root, {"tokenizer": tokenizer}, rescue=True) as ckpt:
+        ckpt.maybe_save(1)
+        raise ZeroDivisionError
+    assert b'"a"' in tk.load(root)["tokenizer"]["tokenizer.json"].numpy().tobytes()

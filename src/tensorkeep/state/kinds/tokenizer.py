@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
@@ -86,8 +87,5 @@ def _files(value: Any) -> dict[str, torch.Tensor]:
 
 
 def _tensor(data: bytes) -> torch.Tensor:
-    return (
-        torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        if data
-        else torch.empty(0, dtype=torch.uint8, device="cpu")
-    )
+    # In memory of torch's own. A mark for a rescue would copy any other at each step.
+    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu")
