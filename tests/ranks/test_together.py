@@ -1,5 +1,6 @@
 """What ranks share and what each keeps for itself."""
 
+import json
 import os
 import random
 import signal
@@ -18,8 +19,10 @@ from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dten
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from typer.testing import CliRunner
 
 import tensorkeep as tk
+from tensorkeep.cli import app
 from tensorkeep.state import sharded
 from tests.launch import launch, outcome
 from tests.ranks import layouts
@@ -90,6 +93,19 @@ def per_rank_modules_and_optimizers_stay_apart(folder):
     tk.restore(fresh, folder / "per-rank")
     assert_same(frozen(second), frozen(first))
     assert_same(tk.load(folder / "per-rank")["model"]["0.bias"], make_bias_of_rank_0())
+
+
+def diff_looks_at_what_each_rank_has_of_its_own(folder):
+    rank = dist.get_rank()
+    for name, more in (("before", 0), ("after", 1)):
+        state = {"own": tk.PerRank(torch.full((2,), rank + more * (rank == 2))), "count": rank + more * (rank == 3)}
+        tk.save(state, folder / name)
+    same, other = (
+        CliRunner().invoke(app, ["diff", str(folder / "before"), str(folder / name), "--json"])
+        for name in ("before", "after")
+    )
+    assert (same.exit_code, other.exit_code) == (0, 1)
+    assert [change["path"] for change in json.loads(other.stdout)["changes"]] == ["own (rank 2)", "count (rank 3)"]
 
 
 def make_bias_of_rank_0():

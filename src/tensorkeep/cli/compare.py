@@ -46,10 +46,23 @@ def _text(leaf: Any) -> str:
     return about.get("value") or f"{about['dtype']} {about['shape']}"
 
 
+def _of_all_ranks(source: Source, selection: Selection) -> dict[Keys, Any]:
+    """The selected leaves. Where a rank has another value than the first one, that is a leaf such as `w (rank 1)`."""
+    merged = source.tree()
+    found = leaves.selected(selection.apply(merged)[0])
+    handles = (part for _, leaf in tree.leaves(merged) for part in tree.handles(leaf))
+    for rank in range(1, source.ranks) if source.per_rank or any(part.rank is not None for part in handles) else ():
+        for keys, leaf in leaves.selected(selection.apply(source.tree(rank))[0]).items():
+            first = found.setdefault(keys, leaf)
+            if tree.handles(leaf) != tree.handles(first) or (type(leaf) is not Stored and form(leaf) != form(first)):
+                found[(*keys[:-1], f"{paths.text(keys[-1])} (rank {rank})")] = leaf
+    return found
+
+
 class Comparison:
     def __init__(self, old: Source, new: Source, only: Patterns) -> None:
         self._sources, selection = (old, new), Selection(only)
-        self._old, self._new = (leaves.selected(selection.apply(source.tree())[0]) for source in self._sources)
+        self._old, self._new = (_of_all_ranks(source, selection) for source in self._sources)
         selection.check_used("both checkpoints")
         self.places = list(self._old | self._new)
         self.size = sum(leaves.size(leaf) for keys, leaf in self._old.items() if keys in self._new)
