@@ -305,6 +305,7 @@ CASES = {
         nan_on_one_rank_marks_the_checkpoint,
     ],
     4: [
+        diff_looks_at_what_each_rank_has_of_its_own,
         other_ranks_finish_the_pass_with_distinct_streams,
         replicated_data_is_spread_evenly,
         subgroups_and_single_ranks_save_on_their_own,
