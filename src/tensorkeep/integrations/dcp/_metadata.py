@@ -20,7 +20,7 @@ class StoredMetadata(metadata.Metadata):
         self.storage_meta = metadata.StorageMeta(checkpoint_id=reader.path, save_id=reader.manifest.attempt)
 
     @cached_property
-    def state_dict_metadata(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict_metadata(self) -> dict[str, Any]:
         source, described = NativeSource(self._reader.store, self._reader.whole_manifest), {}
         for rank in range(source.ranks):
             nodes = _names.stored(source.tree(rank))
