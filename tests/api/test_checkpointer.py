@@ -249,7 +249,7 @@ def test_a_run_resumes_from_what_a_background_save_is_still_writing_into_its_roo
     with held_up() as gate:
         tk.save(weights(2), root / "checkpoint_2", blocking=False)
         threading.Timer(0.3, gate.set).start()
-        assert tk.Checkpointer(root, state).restore().step == 2
+        assert tk.Checkpointer(root, state, rng=False).restore().step == 2
     assert_same(state, weights(2))
 
 
