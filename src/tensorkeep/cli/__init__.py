@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli import average, check, convert, copy, diff, history, ls, output, prune, serve, show, verify
+from tensorkeep.cli import average, check, convert, copy, diff, history, ls, output, prune, rm, serve, show, tag, verify
 from tensorkeep.errors import CheckpointError, NotFoundError
 
 app = typer.Typer(
@@ -41,7 +41,7 @@ def _options(
     """
 
 
-for command in (ls.ls, show.show, verify.verify, diff.diff, prune.prune, copy.copy):
+for command in (ls.ls, show.show, verify.verify, diff.diff, tag.tag, rm.rm, prune.prune, copy.copy):
     app.command()(command)
 app.command("import")(convert.import_)
 app.command()(convert.export)
@@ -54,7 +54,11 @@ app.command(context_settings={"allow_interspersed_args": False})(check.check)
 
 @app.command("demo")
 def _demo() -> None:
-    """Kill a training run in a save, resume it, and compare the bits."""
+    """Kill a training run in a save, resume it, and compare the bits.
+
+    It trains a small transformer, kills it in the middle of a save, and resumes. Then it crashes the run, which is
+    rescued, and resumes again. Exits with 1 if the result differs from that of an uninterrupted run.
+    """
     from tensorkeep.cli.demo import run
 
     raise typer.Exit(run())

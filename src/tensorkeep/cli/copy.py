@@ -65,7 +65,7 @@ def copy(
                 report(origin.location, step, "gone" if is_gone else "damaged", problem=None if is_gone else str(error))
                 continue
             _finish(origin, home)
-            was_there = copier.sent == before and any(other.manifest == record.manifest for other in there)
+            was_there = copier.sent == before and any(r.manifest.attempt == record.manifest.attempt for r in there)
             report(home.location, step, "present" if was_there else "copied", copier.sent - before)
 
     arrived = sum(line["outcome"] in ("copied", "present") for line in lines)
@@ -75,7 +75,8 @@ def copy(
         for line in lines:
             output.say(f"{line['outcome']:<8} {line['problem'] or line['path']}")
         output.say(f"{target.location} has {arrived} of {len(lines)} checkpoints; {log.size_text(copier.sent)} sent.")
-    if arrived and (last := history.survey(target).records[-1]).manifest != found.records[-1].manifest:
+    newest_copied = found.records[-1].manifest.attempt if arrived else None
+    if arrived and (last := history.survey(target).records[-1]).manifest.attempt != newest_copied:
         output.complain(f"note: the newest checkpoint of {target.location} is {last.folder}.")
     raise typer.Exit(1 if not arrived or any(line["problem"] for line in lines) else 0)
 

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from tensorkeep.errors import NotFoundError
+from tensorkeep.cli import output
+from tensorkeep.errors import NotFoundError, StorageError
 from tensorkeep.foreign import locate
 from tensorkeep.run import history
 from tensorkeep.run.choose import Chooser, Which
@@ -34,6 +35,27 @@ def survey(place: Place, *, may_be_empty: bool = False, any_name: bool = False) 
             "and `tensorkeep import` converts it."
         )
     raise nothing_at(place)
+
+
+def survey_root(place: Place) -> History:
+    """For a command that changes a root. A framework prunes the folders that it names, and knows nothing of tags."""
+    found = survey(place)
+    if any(record.folder is None for record in found.records):
+        raise ValueError(f"{place.store.location} is one checkpoint. Pass the root that it is in, and its step.")
+    return found
+
+
+def pick(root: Readable, found: History, text: str) -> Record:
+    """The one checkpoint of `found` that `text` means. That is a `--which`, or a folder's name as `ls` shows it."""
+    which = output.which(text)
+    matches = [r for r in found.records if r.folder == text]
+    matches = matches or [r for r in found.records if which in (r.number, r.manifest.tag)]
+    if len(matches) > 1:
+        raise ValueError(f"{text} fits {log.some([r.folder for r in matches])}. Pass the name of one of them.")
+    # The chooser also has the errors, which say what there is instead.
+    if (record := (matches or chosen(root, which).records)[0]) not in found.records:
+        raise StorageError(f"{root.location} has changed meanwhile. Try again.")
+    return record
 
 
 def chosen(root: Readable, which: Which, *, any_name: bool = False) -> History:

@@ -92,6 +92,9 @@ class Attempt:
         if (late := found.checkpoint) and not late.standalone and 0 < late.sequence < self._draft.sequence:
             # Its writer has been overtaken by this one's last save, and is the one to stop.
             self.before = found
+        elif late and self.before.checkpoint and late.attempt == self.before.checkpoint.attempt:
+            # It may have been tagged since.
+            self.before = found
         finished = conclude()
         data = _encode(finished, self.store.location)
         pruners = found.live("prune", "unknown")

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+import msgspec
+
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
@@ -86,7 +88,7 @@ class Copier:
             attempt.announce()
             self.copy_files(source, wanted, destination, range(len(wanted.indexes)), advance)
             advance(0)
-            attempt.commit(lambda: wanted)
+            attempt.commit(lambda: _with_tag_of(attempt.before.checkpoint, wanted))
         except CorruptError:
             discard = True
             raise
@@ -115,6 +117,13 @@ class Copier:
         run_all("copy", min(len(indexes), destination.threads), indexes, lambda name: copy.put(name, indexes[name]))
         destination.sync()
         self._known, self.sent = known, self.sent + copy.sent
+
+
+def _with_tag_of(there: Manifest | None, wanted: Manifest) -> Manifest:
+    """A copy that has been tagged where it is must not become prunable by being copied again."""
+    if there is None or there.attempt != wanted.attempt:
+        return wanted
+    return msgspec.structs.replace(wanted, tag=wanted.tag or there.tag)
 
 
 class _FolderCopy:

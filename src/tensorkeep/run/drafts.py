@@ -83,8 +83,8 @@ class Contents:
     That order matters. A save whose draft is not found here has committed already, or will see the looker's own.
     """
 
-    def __init__(self, store: Committable, own: Container[str] = ()) -> None:
-        self.store, self.files = store, store.stat()
+    def __init__(self, store: Committable, own: Container[str] = (), *, trust_lock: bool = True) -> None:
+        self.store, self.files, self._trust_lock = store, store.stat(), trust_lock
         self.drafts: list[Draft] = []
         for file in self.files:
             if (name := manifest.attempt_of(file)) and manifest.is_draft(file) and name not in own:
@@ -147,4 +147,4 @@ class Contents:
             return draft.name not in under_way()
         if draft.writer and (is_running := processes.is_running(draft.writer)) is not None:
             return not is_running
-        return self.is_silent({draft.name, *draft.attempts}) or self.store.is_exclusive()
+        return self.is_silent({draft.name, *draft.attempts}) or (self._trust_lock and self.store.is_exclusive())

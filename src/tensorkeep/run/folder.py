@@ -24,9 +24,10 @@ def tidying(store: Readable) -> Iterator[None]:
         log.warn(f"Could not tidy {store.location}, so it takes more space than it should: {error}")
 
 
-def delete(store: Committable, attempt: str | None = None, spare: Container[str] = ()) -> bool:
+def delete(store: Committable, attempt: str | None = None, spare: Container[str] = (), tag: str | None = None) -> bool:
     """Delete the checkpoint, if it is still `attempt`'s and nobody is saving there. Returns whether that was so.
 
+    `tag` is the one that it was known to have: if it has been given another since, it stays.
     Without `attempt`, whatever the folder holds goes. The files of an attempt in `spare` stay, for a later `sweep`.
     """
     if os.path.islink(store.location):
@@ -37,7 +38,8 @@ def delete(store: Committable, attempt: str | None = None, spare: Container[str]
     with _announced(store, "prune", [attempt] if attempt else Contents(store).attempts) as own:
         found = Contents(store, [own.name])
         is_other = found.checkpoint.attempt not in own.attempts if found.checkpoint else attempt is not None
-        if is_other or found.live("save", "unknown"):
+        is_retagged = attempt is not None and found.checkpoint is not None and found.checkpoint.tag != tag
+        if is_other or is_retagged or found.live("save", "unknown"):
             erase(found, [own], ())
             return False
         _delete_spares(found, own.attempts)

@@ -56,9 +56,14 @@ class FolderWriter:
 
     def commit(self, finished: Manifest) -> Manifest:
         assert self._attempt is not None
-        replaced = self._attempt.before.checkpoint
-        tagged = msgspec.structs.replace(finished, tag=finished.tag or (replaced.tag if replaced else None))
-        return self._attempt.commit(lambda: self._in_its_run(tagged, replaced))
+        attempt = self._attempt
+
+        def conclude() -> Manifest:
+            replaced = attempt.before.checkpoint
+            tagged = msgspec.structs.replace(finished, tag=finished.tag or (replaced.tag if replaced else None))
+            return self._in_its_run(tagged, replaced)
+
+        return attempt.commit(conclude)
 
     def _in_its_run(self, finished: Manifest, replaced: Manifest | None) -> Manifest:
         """In a run's root, one that is saved back keeps its place in the order."""

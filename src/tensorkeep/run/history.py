@@ -266,7 +266,9 @@ def together(histories: Sequence[History]) -> History:
     """One history for places that hold copies of one run. A step that was saved again may be in it twice."""
     if len(histories) == 1:
         return histories[0]
-    records = {record.key: record for found in reversed(histories) for record in found.records}.values()
+    copies = [record for found in reversed(histories) for record in found.records]
+    # Of the copies of one checkpoint the first counts, unless only a later one has been tagged.
+    records = {record.key: record for record in sorted(copies, key=lambda r: r.manifest.tag is not None)}.values()
     folders = {record.folder for record in records}
     return History(
         sorted(records, key=order),

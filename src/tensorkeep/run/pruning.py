@@ -99,11 +99,11 @@ def _is_arriving(root: Committable, record: Record, verdict: Verdict) -> bool:
 
 
 def delete(root: Committable, records: Sequence[Record], spare: Container[str] = ()) -> list[Record]:
-    """Returns those that have gone. One that has been saved again meanwhile, or is being saved, stays."""
+    """Returns those that have gone. One that has been tagged or saved again meanwhile, or is being saved, stays."""
     gone: set[Key] = set()
 
     def delete_one(record: Record) -> None:
-        if folder.delete(record.store(root), record.manifest.attempt, spare):
+        if folder.delete(record.store(root), record.manifest.attempt, spare, record.manifest.tag):
             gone.add(record.key)
 
     run_all("prune", _threads(root, records), records, delete_one)

@@ -60,11 +60,13 @@ class Cluster:
     def newest_manifest(self, folder: str | None, where: str) -> bytes:
         """The last one committed. A kill can leave nodes with none, or with the one that it replaces."""
 
-        def order(data: bytes) -> tuple[int, float]:
+        def order(data: bytes) -> tuple[int, float, bool]:
             try:
-                return manifest.decode(data, where).order
+                described = manifest.decode(data, where)
             except CorruptError:
-                return -1, 0
+                return -1, 0, False
+            # `tensorkeep tag` changes the manifest of one node.
+            return *described.order, described.tag is not None
 
         found: set[bytes] = {data for data in self.call("manifest", folder) if data is not None}
         if not found:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from tensorkeep.errors import CheckpointError, CorruptError, StorageError
-from tensorkeep.run import folder, history, keep, processes, pruning
+from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from tensorkeep.run import folder, history, keep, processes, pruning, tagging
 from tensorkeep.run.copying import Copier
 from tensorkeep.run.history import History, Key, Record
 from tensorkeep.run.keep import Last, Policy
@@ -20,6 +20,21 @@ _PEEK_SECONDS = 5.0
 
 def _keys(records: Iterable[Record]) -> set[Key]:
     return {record.key for record in records}
+
+
+def _with_roots_tag(root: Readable, mirror: Committable, record: Record) -> Record | None:
+    """If the root's checkpoint has been tagged since it was copied, tag the mirror's too, and return that."""
+    try:
+        original = history.read_manifest(record.store(root))
+    except (NotFoundError, CorruptError):
+        return None
+    if original.attempt != record.manifest.attempt or original.tag is None:
+        return None
+    try:
+        return Record(record.folder, tagging.tag(record.store(mirror), original.attempt, original.tag))
+    except CheckpointError as error:
+        log.logger.warning("The mirror keeps %s, but could not give it the root's tag: %s", record.folder, error)
+        return record
 
 
 class MirrorRoot:
@@ -97,8 +112,11 @@ class MirrorRoot:
         self._local = _keys(local)
         both = history.current(history.together([History(list(local)), self.found]).records)
         rules = [rule for rule in self._rules or () if not isinstance(rule, Last)]
-        wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected)) - _keys(self.found.records)
-        return [record for record in local if record.key in wanted]
+        wanted = _keys(both) - _keys(keep.expired(both, rules, self._rejected))
+        tags = {record.key: record.manifest.tag for record in self.found.records}
+        # One that has been tagged since it was copied is owed again, which sends only its manifest.
+        held = {r.key for r in local if r.key in tags and (r.manifest.tag is None or tags[r.key] is not None)}
+        return [record for record in local if record.key in wanted and record.key not in held]
 
     def deliver(self, root: Readable, record: Record, later: Iterable[Record], advance: Advance) -> int:
         """Copy one checkpoint, prune, and return the bytes sent. What has arrived of those to copy `later` stays."""
@@ -127,10 +145,12 @@ class MirrorRoot:
             familiar=self._familiar,
             most=32,
         )
-        gone = _keys(verdict.expired) | verdict.changed
+        tagged = {old.key: new for old in verdict.expired if (new := _with_roots_tag(root, store, old))}
+        expired = [old for old in verdict.expired if old.key not in tagged]
+        gone = _keys(expired) | verdict.changed
         self._familiar -= gone
-        self.found = History([kept for kept in found.records if kept.key not in gone], found.damaged)
-        self._tidy(store, verdict.expired, set(found.drafted) - spared)
+        self.found = History([tagged.get(r.key, r) for r in found.records if r.key not in gone], found.damaged)
+        self._tidy(store, expired, set(found.drafted) - spared)
         return self._copier.sent - sent
 
     def release(self) -> None:
