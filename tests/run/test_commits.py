@@ -98,10 +98,10 @@ def test_a_reader_does_not_settle_for_an_older_checkpoint_when_the_newest_is_pru
     fill(root, [{"step": 1, "tag": "kept"}, 2])
     read = history.read
 
-    def read_after_a_save(*arguments):
+    def read_after_a_save(*arguments, **options):
         monkeypatch.setattr(history, "read", read)
         fill(root, [3], keep=1)
-        return read(*arguments)
+        return read(*arguments, **options)
 
     monkeypatch.setattr(history, "read", read_after_a_save)
     assert resumed(root) == 3 and steps(root) == [1, 3]
