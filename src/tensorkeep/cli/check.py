@@ -25,9 +25,12 @@ def check(
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Compare at least so many steps after it.")] = 20,
     json: output.JsonOption = False,
 ) -> None:
-    """Find out whether a training script resumes bit for bit. Its checkpoints go to a temporary folder.
+    """Find out whether a training script resumes bit for bit.
 
-    Exits with 0 if it does, 1 if it does not, and 2 if it never saved or could not run.
+    It stops the script, resumes it, and compares the result with an uninterrupted run. The script's checkpoints go to
+    a temporary folder.
+
+    Exits with 0 if it resumes exactly, 1 if it does not, and 2 if it never saved or could not run.
     """
     # Late, since it needs a POSIX system.
     from tensorkeep.check import procedure

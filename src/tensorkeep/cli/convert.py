@@ -41,18 +41,28 @@ def export(
     to: Annotated[str, typer.Option(metavar="FORMAT", help="safetensors, hf, peft, torch or dcp.")],
     which: output.WhichOption = None,
     only: output.OnlyOption = None,
-    skip: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these paths.")] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these paths. May be repeated.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Cast floating-point tensors, but not an optimizer's, such as to bfloat16.")
     ] = None,
-    max_shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="For hf. [default: 5GB]")] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For hf: the most bytes in one file.  [default: 5GB]")
+    ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="For hf: a config.json, in place of the saved one.")
     ] = None,
     force: ForceOption = False,
     json: output.JsonOption = False,
 ) -> None:
-    """Write a checkpoint in another tool's format."""
+    """Write a checkpoint in another tool's format.
+
+    The result appears whole or not at all, and DST must be a local path. For example:
+
+    \b
+    tensorkeep export runs/gpt2 best --to hf --which val_loss:min
+    """
     from tensorkeep.api import converting
     from tensorkeep.foreign.export.targets import Export
 

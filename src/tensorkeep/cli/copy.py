@@ -27,7 +27,9 @@ def copy(
     reuse: Annotated[bool, typer.Option(help="Let the copies share the files that they have in common.")] = True,
     json: output.JsonOption = False,
 ) -> None:
-    """Copy checkpoints between any two stores, checking every byte. Run it again to go on after a stop.
+    """Copy checkpoints between any two stores.
+
+    It checks every byte, and a copy is either whole or not listed. After a stop, run it again to go on.
 
     Exits with 1 if a checkpoint is damaged, once the others are copied.
     """

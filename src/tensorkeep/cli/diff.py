@@ -24,7 +24,13 @@ def diff(
     only: output.OnlyOption = None,
     json: output.JsonOption = False,
 ) -> None:
-    """Say which tensors and values differ, and by how much. Exits with 1 if any do."""
+    """Say which tensors and values differ, and by how much.
+
+    For a tensor it gives the share of elements that differ, the largest difference, and the norm of the difference
+    divided by that of the old tensor. Either checkpoint may be another tool's.
+
+    Exits with 1 if anything differs.
+    """
     if len(choices := [output.which(text) for text in which or ()] or [None]) > 2:
         raise typer.BadParameter("give it once for both, or once each for OLD and NEW", param_hint="--which")
     first, second = open_newest(place_at(old), choices[0]), open_newest(place_at(new), choices[-1])

@@ -11,7 +11,15 @@ from tensorkeep.session.schemes import place_at
 
 
 def ls(root: output.RootArgument, json: output.JsonOption = False) -> None:
-    """List a root's checkpoints, oldest first."""
+    """List a root's checkpoints, oldest first.
+
+    Of a checkpoint's size, its save wrote one part and shared the rest with the checkpoint before. Both columns are
+    empty for a checkpoint of an older tensorkeep.
+
+    If the folder has no checkpoint_<step>, checkpoints of any name are listed. Those of other tools never are.
+
+    Exits with 1 if a manifest is damaged.
+    """
     place = place_at(root)
     found = roots.survey(place, may_be_empty=True, any_name=True)
     summaries = [roots.summary(record, place.store) for record in found.records]

@@ -16,7 +16,8 @@ from tensorkeep.run.keep import Best
 PathArgument = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint, or a root for its newest.")]
 RootArgument = Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL that a run saves to.")]
 OnlyOption = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Only these paths, such as 'model/*.weight'.")
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Only these paths, such as 'model/*.weight'. May be repeated."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 WHICH_FORMS = "a step (1200), a tag (warmup-end), or the best by a metric (val_loss:min, accuracy:max)"

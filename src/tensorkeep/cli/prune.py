@@ -23,9 +23,12 @@ def _best(text: str) -> Best:
 
 def prune(
     root: output.RootArgument,
-    keep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep the newest N.")] = None,
+    keep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep the newest N checkpoints.")] = None,
     best: Annotated[
-        list[str] | None, typer.Option(metavar="METRIC:min|max[:N]", help="Keep the best by a metric.")
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC:min|max[:N]", help="Keep the best N by a metric, or the best one. May be repeated."
+        ),
     ] = None,
     multiple_of: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Keep steps that are multiples of this.")
@@ -35,7 +38,11 @@ def prune(
 ) -> None:
     """Delete the checkpoints that no option keeps.
 
-    The newest, the newest without NaN, and tagged checkpoints always stay.
+    The newest, the newest without NaN, and tagged checkpoints always stay. So do folders that are not called
+    checkpoint_<step>. It also deletes what killed saves have left.
+
+    It checks that the checkpoints which stay have all their files, but does not read them: run verify first if in
+    doubt. On a disk it is refused while a job saves to the root.
     """
     bests = [_best(text) for text in best or ()]
     rules: list[Policy] = [

@@ -26,7 +26,10 @@ def serve(
     cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM certificate chain, for TLS.")] = None,
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM private key.")] = None,
 ) -> None:
-    """Serve a root read-only as tk://HOST:PORT. Any address but loopback needs TENSORKEEP_TOKEN."""
+    """Serve a root read-only as tk://HOST:PORT.
+
+    To listen on any address but loopback, set TENSORKEEP_TOKEN to the same secret here and on the readers.
+    """
     if (cert is None) != (key is None):
         raise ValueError("TLS needs both --cert and --key.")
     if not 0 < lease <= 86400:

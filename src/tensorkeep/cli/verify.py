@@ -15,7 +15,14 @@ def verify(
     which: output.WhichOption = None,
     json: output.JsonOption = False,
 ) -> None:
-    """Check every stored byte against its checksum. Exits with 1 if anything is damaged, or nothing is verified."""
+    """Check every stored byte against its checksum.
+
+    It names each damaged file and tensor, and each folder that has lost its manifest. If the folder has no
+    checkpoint_<step>, checkpoints of any name are checked, but never those of other tools. One that is pruned
+    meanwhile gets a note.
+
+    Exits with 1 if anything is damaged, or if nothing was left to verify.
+    """
     place = place_at(path)
     try:
         found = roots.survey(place, any_name=True)
