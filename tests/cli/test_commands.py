@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta state|invar
 def run(capsys, monkeypatch):
     def command(*words):
         monkeypatch.setattr(sys, "argv", ["tensorkeep", *map(str, words)])
+        capsys.readouterr()
         with warnings.catch_warnings(), pytest.raises(SystemExit) as caught:
             cli.main()
         out, err = capsys.readouterr()

@@ -22,7 +22,9 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorkeep as tk
 from tensorkeep.engine.write.job import Job
+from tensorkeep.run import history, tagging
 from tensorkeep.run.copying import Copier
+from tensorkeep.storage.local import LocalStore
 from tests.children import PATIENCE
 from tests.peers.nodes import join
 from tests.roots import entries
@@ -295,6 +297,22 @@ def a_rescue_is_copied_to_other_nodes_too(folder):
     with job(folder, "dbc") as (ckpt, state):
         assert ckpt.restore().step == 3
         check(state, 3)
+
+
+@case
+def a_tag_on_one_node_that_has_all_files_protects_the_checkpoint_on_all(folder):
+    def tag():
+        store = LocalStore(folder / "b/run/checkpoint_1")
+        tagging.tag(store, history.read_manifest(store).attempt, "mine")
+
+    with job(folder, "abc", replicas=2, keep=1) as (ckpt, state):
+        save(ckpt, state, 1)
+        once(tag)
+        save(ckpt, state, 2), save(ckpt, state, 3)
+    assert [listed(folder, disk) for disk in "abc"] == [["checkpoint_1", "checkpoint_3"]] * 3
+    with job(folder, "abc", replicas=2) as (ckpt, state):
+        assert ckpt.restore("mine").step == 1
+        check(state, 1)
 
 
 if __name__ == "__main__":

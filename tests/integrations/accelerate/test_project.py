@@ -9,6 +9,7 @@ import accelerate
 import pytest
 
 import tensorkeep as tk
+from tests.cli.test_commands import run  # noqa: F401
 from tests.integrations.accelerate.script import Script
 from tests.training import assert_same, flip
 
@@ -43,6 +44,23 @@ def test_a_resumed_run_takes_the_newest_and_counts_on_after_it(root):
     assert_same(second.values(), first.values())
     assert save(second).name == "checkpoint_11"
     assert numbers(root) == [10, 11]
+
+
+def test_the_commands_see_a_projects_folders_and_those_of_any_name(root, tmp_path, run):  # noqa: F811
+    script = Script(root, project={"total_limit": 2}).train(2, save)
+    assert f"{root}/checkpoints" in run("ls", root).out
+    assert run("tag", root / "checkpoints", 0, "first").code == 0
+    script.train(4, save)
+    assert numbers(root) == [0, 2, 3]
+
+    accelerator = Script(tmp_path / "plain").accelerator
+    accelerator.project_configuration.automatic_checkpoint_naming = False
+    paths = [str(tmp_path / "named" / name) for name in ("step_100", "epoch_0")]
+    for path in paths:
+        accelerator.save_state(path)
+    accelerator.end_training()
+    assert [line["path"] for line in run("verify", tmp_path / "named", "--json").data if line["ok"]] == paths
+    assert tk.open(tmp_path / "named", which=100).path == paths[0]
 
 
 def test_a_new_run_does_not_replace_a_checkpoint_that_is_to_stay(root):

@@ -42,6 +42,8 @@ def test_the_best_and_the_last_stay_as_they_do_with_lightnings_own(tmp_path, sav
     theirs, ours = fit(tmp_path / "theirs", 6, ours=False, keep=keep), fit(tmp_path / "ours", 6, keep=keep)
 
     assert names(tmp_path / "ours") == names(tmp_path / "theirs") == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    listed = [checkpoint.path.rpartition("/")[2] for checkpoint in tk.checkpoints(tmp_path / "ours")]
+    assert listed == ["epoch=1.ckpt", "epoch=3.ckpt", *["last.ckpt"] * (save_last is True)]
     for name in names(tmp_path / "ours"):
         assert_same(
             tk.load(tmp_path / "ours" / name)["state_dict"], torch.load(tmp_path / "theirs" / name)["state_dict"]

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 import tensorkeep as tk
 from tensorkeep.integrations.transformers import CheckpointMixin, Trainer
 from tensorkeep.integrations.transformers._folders import OutputFolder
+from tests.cli.test_commands import run  # noqa: F401
 from tests.integrations.transformers.parts import At, bytes_on_disk, gpt2, make, mixtral, names, steps, trained, values
 from tests.training import assert_same, flip, frozen
 
@@ -49,6 +50,19 @@ def test_a_checkpoint_opens_with_from_pretrained_and_has_the_weights_once(tmp_pa
     assert_same(
         values(trained(tmp_path / "on", 1, folder.with_name("checkpoint-1"), model=model, max_steps=2)), values(trainer)
     )
+
+
+def test_the_output_folder_is_listed_verified_and_picked_from_but_not_changed(root, run):  # noqa: F811
+    trained(root, max_steps=1, kind=transformers.Trainer, save_steps=1)
+    with pytest.warns(tk.CheckpointWarning, match="no position"):
+        trainer = trained(root, resume=True, max_steps=3, save_steps=1)
+
+    assert [line["step"] for line in run("ls", root, "--json").data] == [c.step for c in tk.checkpoints(root)] == [2, 3]
+    assert [line["ok"] for line in run("verify", root, "--json").data] == [True, True]
+    assert [tk.open(root, which=step).path for step in (1, 2)] == [f"{root}/checkpoint-{step}" for step in (1, 2)]
+    assert_same(dict(tk.load(root, which=3, only="model")["model"]), weights(trainer.model))
+    run("prune", root, "--keep", 1)
+    assert run("rm", root, 2).code == 2 and len(list(root.glob("checkpoint-*/trainer_state.json"))) == 3
 
 
 def test_the_weights_file_is_the_stock_trainers(tmp_path):
@@ -205,7 +219,7 @@ def test_pruning_counts_only_whole_checkpoints_and_leaves_other_folders(root):
 
 
 def test_a_callbacks_state_is_restored(tmp_path):
-    def run(folder, resume=None):
+    def run(folder, resume=None):  # noqa: F811
         options = BEST | {"metric_for_best_model": "loss", "greater_is_better": False}
         stopper = transformers.EarlyStoppingCallback(early_stopping_patience=4, early_stopping_threshold=100)
         return trained(folder, 0, resume, callbacks=[stopper], restore_callback_states_from_checkpoint=True, **options)
