@@ -9,7 +9,7 @@ from tensorkeep.format import paths
 from tensorkeep.session.reader import CheckpointReader, ForeignReader
 
 if TYPE_CHECKING:
-    from tensorkeep.session.reading import Outcome
+    from tensorkeep.session.fallback import Outcome
 
 
 class Checkpoint:

@@ -19,7 +19,7 @@ from tensorkeep.format.notes import Notes
 from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.choose import Which
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import reading
+from tensorkeep.session import fallback
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, open_newest
 from tensorkeep.session.schemes import place_at
@@ -82,7 +82,7 @@ def run_export(
     place, target = place_at(source, options), place_at(path, options).store
     if not isinstance(target, LocalStore):
         raise UnsupportedError(f"An export is written to a local path, not to {target.location}. Upload it afterwards.")
-    reading.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress), which)
+    fallback.read_alone(place, "export", lambda reader: job.run(reader.open(), target.path, progress), which)
     return target.path
 
 

@@ -16,7 +16,7 @@ from tensorkeep.run.choose import Which
 from tensorkeep.run.label import label
 from tensorkeep.runtime import interrupts, log
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import observer, reading
+from tensorkeep.session import fallback, observer
 from tensorkeep.session.destinations import Folder
 from tensorkeep.session.reader import CheckpointReader, nothing_at
 from tensorkeep.session.schemes import place_at
@@ -25,9 +25,9 @@ from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
-from tensorkeep.state.match import all_values
 from tensorkeep.state.matching import may_be_a_shard
 from tensorkeep.state.selection import Patterns, Rename
+from tensorkeep.state.trees import all_values
 from tensorkeep.storage.place import Location
 
 # Shared by all calls of `save`, so that the next one raises a failure that nobody has looked at.
@@ -250,4 +250,4 @@ def load(
         observer.current.restored(place.spelling, reader, {})
         return loaded
 
-    return reading.read_alone(place, "load", read, which)
+    return fallback.read_alone(place, "load", read, which)

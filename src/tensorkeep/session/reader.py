@@ -59,7 +59,7 @@ class CheckpointReader:
 
     @cached_property
     def tree(self) -> dict[Any, Any]:
-        from tensorkeep.state.match import all_values
+        from tensorkeep.state.trees import all_values
 
         return all_values(self.source)
 

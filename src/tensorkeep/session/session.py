@@ -19,10 +19,10 @@ from tensorkeep.run.choose import Which
 from tensorkeep.runtime import exits, interrupts
 from tensorkeep.runtime.forks import PerProcess
 from tensorkeep.runtime.futures import Pending
-from tensorkeep.session import observer, reading
+from tensorkeep.session import fallback, observer
 from tensorkeep.session.destinations import Destination
+from tensorkeep.session.fallback import Outcome
 from tensorkeep.session.reader import CheckpointReader
-from tensorkeep.session.reading import Outcome
 from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state.capture import Snapshot
 
@@ -119,7 +119,7 @@ class Session:
             self.tracker.wait()
             self.tracker.raise_failure()
             source, wanted = destination(), RestoreOptions(**{"rng": self._options.rng, **options})
-            outcome, history = reading.restore(state, source.place, which, wanted, exchange, source.mirrors)
+            outcome, history = fallback.restore(state, source.place, which, wanted, exchange, source.mirrors)
             source.resume(history, exchange)
         reader, inexact = (outcome.reader, outcome.report.inexact) if outcome else (None, {})
         observer.current.restored(source.place.spelling, reader, inexact)

@@ -13,8 +13,8 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored
 from tensorkeep.session.reader import CheckpointReader
-from tensorkeep.state.match import all_values
 from tensorkeep.state.selection import Patterns, Selection
+from tensorkeep.state.trees import all_values
 
 # For optimizers whose state has a form of its own.
 _OF_OPTIMIZER = re.compile(r"(^|/)optim|exp_avg")

@@ -20,8 +20,8 @@ from tensorkeep.format.tree import Read, Stored, Tree
 from tensorkeep.runtime import log
 from tensorkeep.state import quantized
 from tensorkeep.state.kinds import bitsandbytes
-from tensorkeep.state.match import all_values
 from tensorkeep.state.selection import HOLE, Patterns, Selection
+from tensorkeep.state.trees import all_values
 
 # The elements of a batch. Larger ones keep more requests to a remote store in flight.
 _FEWEST, _MOST = 1 << 20, 1 << 24

@@ -24,10 +24,10 @@ from tensorkeep.runtime import collector, log
 from tensorkeep.state import allocate, fence, overlap, sharded, streams
 from tensorkeep.state.allocate import Allocator, MapLocation
 from tensorkeep.state.hub.derived import Tensors
-from tensorkeep.state.match import Match
 from tensorkeep.state.matching import Tie
 from tensorkeep.state.report import Report
 from tensorkeep.state.resizing import Resizing
+from tensorkeep.state.restore_plan import RestorePlan
 from tensorkeep.state.selection import Patterns, Rename, Selection
 
 # Stands for the global generators in reports.
@@ -102,7 +102,7 @@ class Restore:
             source = options.view(source) if options.view else source
             if lost := source.lost if isinstance(source, NativeSource) else []:
                 source = Survivors(source, lost)
-            match = Match(
+            plan = RestorePlan(
                 self._state,
                 source,
                 selection,
@@ -115,31 +115,31 @@ class Restore:
                 sizes=self._sizes,
                 is_lost=exchange.rank in lost,
             )
-            report = match.report
-            for tie in match.ties:
-                if not _holds(tie, match.tensors):
+            report = plan.report
+            for tie in plan.ties:
+                if not _holds(tie, plan.tensors):
                     report.problems[tie.paths[1]] = f"is tied to {tie.paths[0]}, but is stored with other values"
-            for place, other in overlap.conflicts(match.regions, match.tensors.read):
+            for place, other in overlap.conflicts(plan.regions, plan.tensors.read):
                 why = f"shares memory with {paths.join(other)}" if other != place else "has elements that share memory"
                 report.problems[paths.join(place)] = f"{why}, but is stored with other values there"
             states = self._generators(source, selection, report, is_foreign) if options.rng else None
             if isinstance(source, Survivors):
-                source.tell(report, GENERATORS if states else "ranks", match.positions)
-        if sizes := self._agree(match):
+                source.tell(report, GENERATORS if states else "ranks", plan.positions)
+        if sizes := self._agree(plan):
             self._sizes |= sizes
-            del match
+            del plan
             return self._restore(open_source, is_foreign)
-        if left := [paths.join(keys) for keys in match.left_over(self._written)]:
+        if left := [paths.join(keys) for keys in plan.left_over(self._written)]:
             raise MismatchError(
                 f"{source.location} has nothing to replace the damaged one's bytes in {log.some(left)}."
             )
-        match.check(source.location)
-        self._written |= match.shapes
+        plan.check(source.location)
+        self._written |= plan.shapes
         with self._together():
-            self.size = sum(read.into.nbytes for read in match.reads)
-            self._devices = devices.holding(read.into for read in match.reads)
-            self._fill(match.tensors, match.reads, match.written)
-        match.finish(source.location)
+            self.size = sum(read.into.nbytes for read in plan.reads)
+            self._devices = devices.holding(read.into for read in plan.reads)
+            self._fill(plan.tensors, plan.reads, plan.written)
+        plan.finish(source.location)
         return report, states
 
     @contextmanager
@@ -186,7 +186,7 @@ class Restore:
             report.inexact[GENERATORS] = f"saved on {source.ranks} ranks, restored on {self._exchange.size}"
         return states if rank < source.ranks else streams.derive(states, rank)
 
-    def _agree(self, match: Match) -> _Sizes:
+    def _agree(self, plan: RestorePlan) -> _Sizes:
         """What another rank wants, as a pipeline stage does, is not unexpected.
 
         Returns the sizes of uneven shards. If there are any, the state must be matched again with them.
@@ -200,14 +200,14 @@ class Restore:
             sizes = sharded.sizes_by_path([own[3] for own in reports], self._exchange.members)
             return [path for path in reports[0][0] if path in unwanted], sum(own[1] for own in reports), spare, sizes
 
-        report = match.report
-        message = report.unexpected + report.skipped, report.matched, match.spare, match.uneven
+        report = plan.report
+        message = report.unexpected + report.skipped, report.matched, plan.spare, plan.uneven
         unwanted, report.matched, spare, sizes = self._exchange.ask(message, decide)
         everywhere = set(unwanted)
         report.unexpected = [path for path in report.unexpected if path in everywhere]
         if any(spare.values()) and not sizes:
             with self._together():
-                match.settle(spare)
+                plan.settle(spare)
         return sizes
 
     def _fill(self, source: Tensors, reads: list[Read], live: list[torch.Tensor]) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, Protocol, runtime_checkable
 
 from tensorkeep.format.manifest import Manifest
-from tensorkeep.state.match import Trees
+from tensorkeep.state.trees import Trees
 
 
 class Source(Trees, Protocol):

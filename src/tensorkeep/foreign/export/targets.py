@@ -19,8 +19,8 @@ from tensorkeep.format import dtypes, paths, tree
 from tensorkeep.format.tree import Tree
 from tensorkeep.runtime import log
 from tensorkeep.state.hub.derived import Derived
-from tensorkeep.state.match import all_values
 from tensorkeep.state.selection import Patterns, Selection
+from tensorkeep.state.trees import all_values
 from tensorkeep.storage.place import Location
 
 Target = Literal["safetensors", "hf", "peft", "torch", "dcp"]
