@@ -18,8 +18,8 @@ from tensorkeep.session.reader import CheckpointReader, open_newest
 from tensorkeep.session.schemes import place_at
 from tensorkeep.session.tracker import wait_for_loose_saves
 from tensorkeep.state.allocate import CPU
-from tensorkeep.state.matching import may_be_a_shard
 from tensorkeep.state.selection import Patterns
+from tensorkeep.state.trees import warn_of_first_values, warn_of_shards
 from tensorkeep.storage.place import Location
 
 
@@ -56,11 +56,7 @@ def average(checkpoints: Iterable[Location], *, only: Patterns = None) -> dict[A
     """
     with interrupts.held():
         last, mean = _open(checkpoints, only)
-        if own := [paths.join(keys) for keys, leaf in tree.leaves(mean.tree()) if may_be_a_shard(leaf, keys)]:
-            log.warn(
-                f"These differed between the ranks that saved {last.path}, and only the first rank's are averaged: "
-                f"{log.some(own)}. If each rank has a part of one tensor, save it as tk.Sharded to get the whole."
-            )
+        warn_of_shards(mean.tree(), last.path, "averaged")
         values: dict[Any, Any] = restore.load(mean, mean.tree(), CPU)
         return values
 
@@ -79,9 +75,7 @@ def save_average(
             f"Each rank has scales of its own for {log.some(bound)}, which one checkpoint of one rank cannot hold. "
             "Pass --only with the other paths."
         )
-    values = [path for path in last.source.per_rank if tree.find(mean.tree(), paths.split(path))]
-    if differing := [*map(paths.join, own), *values]:
-        log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(differing, 5)}.")
+    warn_of_first_values(mean.tree(), last.source.per_rank)
     notes = last.source.notes_with_tokenizer() if isinstance(last.source, Foreign) else mean.notes(0)
     return last, converting.save_source(mean, notes, last.manifest, place, progress)
 

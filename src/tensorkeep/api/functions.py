@@ -10,11 +10,10 @@ from tensorkeep.api.listing import StorageOptions
 from tensorkeep.engine.read import restore as restoring
 from tensorkeep.engine.read.restore import RestoreOptions
 from tensorkeep.engine.write.save import SaveOptions
-from tensorkeep.format import paths, tree
 from tensorkeep.ranks.group import Group, Ranks
 from tensorkeep.run.choose import Which
 from tensorkeep.run.label import label
-from tensorkeep.runtime import interrupts, log
+from tensorkeep.runtime import interrupts
 from tensorkeep.runtime.futures import Pending
 from tensorkeep.session import fallback, observer
 from tensorkeep.session.destinations import Folder
@@ -25,9 +24,8 @@ from tensorkeep.session.tracker import Tracker, wait_for_loose_saves
 from tensorkeep.state import allocate
 from tensorkeep.state.allocate import MapLocation
 from tensorkeep.state.capture import Overlap
-from tensorkeep.state.matching import may_be_a_shard
 from tensorkeep.state.selection import Patterns, Rename
-from tensorkeep.state.trees import all_values
+from tensorkeep.state.trees import all_values, warn_of_shards
 from tensorkeep.storage.place import Location
 
 # Shared by all calls of `save`, so that the next one raises a failure that nobody has looked at.
@@ -241,11 +239,7 @@ def load(
         source, selection = reader.open(), options.selection()
         stored, _ = selection.apply(all_values(source))
         selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
-        if own := [paths.join(keys) for keys, leaf in tree.leaves(stored) if may_be_a_shard(leaf, keys)]:
-            log.warn(
-                f"These differed between the ranks that saved {reader.path}, and only the first rank's are loaded: "
-                f"{log.some(own)}. If each rank has a part of one tensor, save it as tk.Sharded to get the whole."
-            )
+        warn_of_shards(stored, reader.path, "loaded")
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
         observer.current.restored(place.spelling, reader, {})
         return loaded

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from tensorkeep.format import merge
+from tensorkeep.format import merge, paths, tree
 from tensorkeep.format.notes import Notes
 from tensorkeep.format.tree import Read, Stored, Tree
+from tensorkeep.runtime import log
+from tensorkeep.state.matching import may_be_a_shard
 
 
 class Trees(Protocol):
@@ -37,3 +39,19 @@ class Trees(Protocol):
 def all_values(trees: Trees) -> Tree:
     """One tree with every key that any rank has. Where several have a value, it is the first's."""
     return merge.union(trees.tree(), trees.per_rank, lambda: map(trees.tree, range(1, trees.ranks)))
+
+
+def warn_of_shards(stored: Tree, location: str, verb: str) -> None:
+    """For a caller that gives `stored` out as if it were whole."""
+    if own := [paths.join(keys) for keys, leaf in tree.leaves(stored) if may_be_a_shard(leaf, keys)]:
+        log.warn(
+            f"These differed between the ranks that saved {location}, and only the first rank's are {verb}: "
+            f"{log.some(own)}. If each rank has a part of one tensor, save it as tk.Sharded to get the whole."
+        )
+
+
+def warn_of_first_values(stored: Tree, per_rank: Sequence[str]) -> None:
+    """For a caller that writes `stored` anew, without the other ranks' values."""
+    own = [paths.join(k) for k, leaf in tree.leaves(stored) if any(s.rank is not None for s in tree.handles(leaf))]
+    if own := own + [path for path in per_rank if tree.find(stored, paths.split(path))]:
+        log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(own, 5)}.")

@@ -15,12 +15,11 @@ from tensorkeep.foreign import names
 from tensorkeep.foreign.export import distributed, output, pretrained, values, weights
 from tensorkeep.foreign.export.archive import Archive
 from tensorkeep.foreign.export.prefetch import Feed, OutputTensor, prefetching
-from tensorkeep.format import dtypes, paths, tree
+from tensorkeep.format import dtypes
 from tensorkeep.format.tree import Tree
-from tensorkeep.runtime import log
 from tensorkeep.state.hub.derived import Derived
 from tensorkeep.state.selection import Patterns, Selection
-from tensorkeep.state.trees import all_values
+from tensorkeep.state.trees import all_values, warn_of_first_values
 from tensorkeep.storage.place import Location
 
 Target = Literal["safetensors", "hf", "peft", "torch", "dcp"]
@@ -76,9 +75,7 @@ class Export:
         self._selection.check_used(source.location)
         if not stored:
             raise MismatchError(f"Nothing in {source.location} is selected, so there is nothing to export.")
-        own = [paths.join(k) for k, leaf in tree.leaves(stored) if any(s.rank is not None for s in tree.handles(leaf))]
-        if own := own + [path for path in source.per_rank if tree.find(stored, paths.split(path))]:
-            log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(own, 5)}.")
+        warn_of_first_values(stored, source.per_rank)
         return stored
 
     def _plan(
