@@ -1,5 +1,6 @@
 """`tensorkeep history`."""
 
+import json
 import math
 import os
 import shutil
@@ -102,6 +103,18 @@ def test_checkpoints_of_any_name_and_without_steps_go_by_their_names(root, run):
         tk.save({"x": torch.tensor(value)}, root / name)
     shown = run("history", root).out
     assert "2 checkpoints, warm.ckpt to last.ckpt" in shown and "in a tensor is at last.ckpt: x." in shown
+
+
+def test_a_trainers_log_gives_what_is_new_in_it_and_a_broken_one_nothing(root, run):
+    lines = [{"step": 1, "loss": 2.0, "eval_loss": 3.0, "eval_runtime": 9}, {"step": 2, "loss": math.nan}]
+    logs = [json.dumps({"log_history": lines[:count]}) for count in (1, 2)] + ["{", '{"log_history": [1]}']
+    saved(root, [{"x": 1}] * len(logs))
+    for step, text in enumerate(logs, 1):
+        (root / f"checkpoint_{step}/trainer_state.json").write_text(text)
+    assert run("history", root, "--json").data["metrics"] == [
+        {"name": "loss", "values": [2, None, None, None], "nonfinite": [1]},
+        {"name": "eval_loss", "values": [3, None, None, None], "nonfinite": []},
+    ]
 
 
 def test_norms_neither_overflow_nor_vanish(root, run):

@@ -107,3 +107,21 @@ def test_a_quantized_model_computes_what_the_last_one_did(name, tmp_path, run):
     assert_same(models[0](batch), models[-1](batch))
     # As with QLoRA's base, which is the same in all.
     tk.average([places[-1], tmp_path / "mean"])
+
+
+def test_a_trainers_folder_has_a_history_and_a_mean_that_from_pretrained_opens(root, tmp_path, run, capsys):
+    transformers = pytest.importorskip("transformers")
+    from tests.foreign.libraries.models import loaded
+    from tests.integrations.transformers import parts
+
+    trainer = parts.trained(root, model=parts.mixtral, max_steps=3, logging_steps=1, warmup_steps=0)
+    capsys.readouterr()
+    places, kind = [checkpoint.path for checkpoint in tk.checkpoints(root)], transformers.AutoModelForCausalLM
+    found = run("history", root, "--json").data
+    assert [checkpoint["step"] for checkpoint in found["checkpoints"]] == [1, 2, 3]
+    losses = next(metric["values"] for metric in found["metrics"] if metric["name"] == "loss")
+    assert losses == [line["loss"] for line in trainer.state.log_history[:3]]
+    assert not any(tensor["path"].endswith("/step") for tensor in found["tensors"])
+    assert run("average", *places, tmp_path / "mean").code == 0
+    folder = tk.export(tmp_path / "mean", tmp_path / "hf", to="hf")
+    assert_same(loaded(kind, folder).state_dict(), expected([loaded(kind, place).state_dict() for place in places]))

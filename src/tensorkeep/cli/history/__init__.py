@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from tensorkeep.cli import output, roots
-from tensorkeep.cli.history import report
-from tensorkeep.cli.history.timeline import Timeline
+from tensorkeep.cli.history import report, trainer_log
+from tensorkeep.cli.history.timeline import Point, Timeline
 from tensorkeep.errors import CheckpointError, require_extra
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.session.schemes import place_at
@@ -41,13 +41,15 @@ def history(
     with output.progress("Reading", sum(record.manifest.size for record in found.records)) as advance:
         for record in found.records:
             reader = CheckpointReader(record.store(place.store), record.manifest)
+            before = (timeline.points[-1].step or 0) if timeline.points else -1
+            numbers = record.manifest.numbers() or trainer_log.metrics(reader.store, before)
             try:
-                timeline.add(reader.path, record, norms.of(reader, advance))
+                readings, problem = norms.of(reader, advance), None
             except CheckpointError as error:
                 is_gone = roots.is_gone(record, place.store)
                 is_damaged |= not is_gone
-                why = "it was pruned or replaced meanwhile" if is_gone else str(error).rstrip(".")
-                timeline.add(reader.path, record, {}, problem=why)
+                readings, problem = {}, "it was pruned or replaced meanwhile" if is_gone else str(error).rstrip(".")
+            timeline.add(Point(reader.path, record.number, problem), numbers, readings, record.manifest.nan)
     for point in timeline.points:
         if point.problem:
             output.complain(f"note: The tensors of {point.path} are left out: {point.problem}.")

@@ -59,7 +59,7 @@ def _row(series: Series, points: list[Point], is_norm: bool) -> list[Any]:
 def factor(powers: float) -> str:
     if powers >= 3:
         return f"{10 ** (powers % 1):.1f}e{int(powers)}x"
-    return f"{10**powers:.3g}x" if powers > 0.04 else f"{100 * math.expm1(powers * math.log(10)):.2g}%"
+    return f"{10**powers:.3g}x" if powers > 0.3 else f"{100 * math.expm1(powers * math.log(10)):.3g}%"
 
 
 def findings(timeline: Timeline, ranked: list[Series]) -> Iterator[str]:

@@ -6,8 +6,6 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorkeep.run.history import Record
-
 # By group, how many rows it gets. Each is ranked by itself, since moments, and biases that start at zero, move by far
 # larger factors than weights do.
 _ROWS = {"matrices": 8, "vectors": 4, "optimizer state": 4}
@@ -98,15 +96,16 @@ class Timeline:
         self.metrics: dict[str, Series] = {}
         self.tensors: dict[str, Series] = {}
 
-    def add(self, path: str, record: Record, readings: dict[str, Reading], problem: str | None = None) -> None:
-        at, is_first, numbers = len(self.points), not self.tensors, record.manifest.numbers()
-        self.points.append(Point(path, record.number, problem))
+    def add(self, point: Point, numbers: dict[str, float], readings: dict[str, Reading], has_diverged: bool) -> None:
+        """`has_diverged` is what the save found in the weights."""
+        at, is_first = len(self.points), not self.tensors
+        self.points.append(point)
         self.metrics |= {name: Series(name, [None] * at) for name in numbers if name not in self.metrics}
         for name, series in self.metrics.items():
             series.values.append(numbers.get(name))
         for name, reading in readings.items():
             if name not in self.tensors:
-                may_be_mask = is_first and not (reading.is_weight or reading.is_optimizers or record.manifest.nan)
+                may_be_mask = is_first and not (reading.is_weight or reading.is_optimizers or has_diverged)
                 self.tensors[name] = Series(name, [None] * at, reading.is_optimizers, reading.shape)
                 self.tensors[name].allowed = reading.inf if may_be_mask else 0
             series = self.tensors[name]
