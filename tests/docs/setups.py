@@ -106,8 +106,14 @@ def runs(page):
     page.names |= training() | {"batch": torch.ones(4, 8)}
     page.names["evaluate"] = lambda model: seen.append(copy.deepcopy(model)) or 0.25
     page.names["wandb"] = SimpleNamespace(log=lambda stats, step: logged.append(stats))
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in ("attn", "head")})
+    with tk.Checkpointer("runs/lm", {"model": model}) as checkpointer:
+        for step, (loss, weight) in enumerate([(4, 1), (3, 1.1), (2.5, 1.3), (4, 5), (90, 200), [torch.nan] * 2], 1):
+            nn.init.constant_(model.attn.weight, weight)
+            checkpointer.save(100 * step, metrics={"loss": loss})
     with mock.patch("tensorkeep.session.schedule.patience", return_value=0):
         yield
+    assert Path("lm.png").exists() and tk.open("averaged").step == 200
     assert_same_weights(seen[0], trained["model"])
     assert logged[0]["written"] > 0
 
