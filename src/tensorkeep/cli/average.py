@@ -19,9 +19,9 @@ def average(
     force: ForceOption = False,
     json: output.JsonOption = False,
 ) -> None:
-    """Average the floating tensors of several checkpoints into a new one.
+    """Average several checkpoints into a new one.
 
-    The step and all other values are those of the last SRC.
+    Floating tensors are averaged. The step and all other values are those of the last SRC.
     """
     from tensorkeep.api import averaging
 

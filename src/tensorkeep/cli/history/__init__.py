@@ -21,9 +21,10 @@ def history(
     ] = None,
     json: output.JsonOption = False,
 ) -> None:
-    """Show the metrics and the tensors whose norms moved most, across a root's checkpoints.
+    """Show when a run blew up, and where.
 
-    The first NaN or infinity is marked. Exits with 1 if a checkpoint is damaged.
+    It lists the metrics and the tensors whose norms moved most across the checkpoints, and marks the first NaN or
+    infinity. It exits with 1 if a checkpoint is damaged.
     """
     if plot:
         require_extra("plot", "--plot")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -26,7 +25,7 @@ _COLORS = "#1f77b4 #ff7f0e #2ca02c #9467bd #8c564b #e377c2 #17becf #bcbd22 #7f7f
 def checked(file: Path) -> Path:
     """`file`, once it is seen that a picture can go there. The reading that comes first may take long."""
     file = file.expanduser()
-    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    if file.suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
         raise ValueError(f"The name of a plot ends in its format, such as .png, .svg or .pdf, and {file} does not.")
     if not file.parent.is_dir():
         raise ValueError(f"There is no folder {file.parent} for the plot to go in.")

@@ -72,8 +72,7 @@ def findings(timeline: Timeline, ranked: list[Series]) -> Iterator[str]:
     if not (fault := first_fault(ranked)):
         yield f"No tensor{' that was read' * any(point.problem for point in points)} has a NaN or an infinity."
         return
-    # Weights before the optimizer's state.
-    names = log.some([series.name for series in sorted(fault.series, key=lambda series: series.is_optimizers)], 3)
+    names = log.some([series.name for series in fault.series], 3)
     yield f"The first NaN or infinity in a tensor is at {points[fault.at].name}: {names}."
     if sound := [point for point in points[: fault.at] if not point.problem]:
         yield f"The last checkpoint before it is {sound[-1].path}"

@@ -125,7 +125,8 @@ class Timeline:
 
 def first_fault(among: list[Series]) -> Fault | None:
     at = min((at for series in among for at in series.faults), default=None)
-    return None if at is None else Fault(at, [series for series in among if at in series.faults])
+    by_group = sorted(among, key=lambda series: list(_ROWS).index(series.group))
+    return None if at is None else Fault(at, [series for series in by_group if at in series.faults])
 
 
 def highlights(ranked: list[Series]) -> dict[str, list[Series]]:
