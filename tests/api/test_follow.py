@@ -296,13 +296,17 @@ def test_folders_of_any_name_are_followed(places):
         assert (checkpoint.path, weight_of(checkpoint)) == (f"{url}/{name}", step)
 
 
-def test_a_look_reads_few_manifests_of_many_and_still_finds_a_step_that_is_saved_again(root):
-    following = tk.follow(fill(root, range(80)), timeout=PATIENCE)
-    next(following)
+def test_a_look_reads_few_manifests_of_many_and_still_finds_a_step_that_is_saved_again(root, serve):  # noqa: F811
+    following, remote = tk.follow(fill(root, range(80)), timeout=PATIENCE), tk.follow(serve(root).url)
+    assert next(following).step == next(remote).step == 79
     fill(root, [80])
     with mock.patch.object(LocalStore, "get", autospec=True, side_effect=LocalStore.get) as get:
         assert next(following).step == 80
-    assert get.call_count <= 26
+        assert get.call_count <= 26
+        get.reset_mock()
+        assert next(remote).step == 80
+        # The server reads a manifest twice for each that is asked for.
+        assert get.call_count <= 2 * 26 + 12
     fill(root, [{"step": 30, "weight": 9}])
     assert weight_of(next(following)) == 9
     at_once = tk.follow(root, timeout=0)

@@ -14,6 +14,9 @@ from tensorkeep.run.open_files import files_of
 from tensorkeep.runtime import descriptors
 from tensorkeep.storage.store import Readable
 
+# How many of the newest manifests each listing reads again.
+_ALWAYS_READ = 8
+
 
 class RootServer:
     """Serves `root`, on the threads of a `Server`, until it is closed.
@@ -32,6 +35,8 @@ class RootServer:
         tls: tuple[bytes, bytes] | None = None,
     ) -> None:
         self._root = root
+        # What the last listing has found.
+        self._records: list[history.Record] = []
         # The checkpoints of other names that the root has been seen to have.
         self._named: set[str | None] = set()
         # A file takes two descriptors, and the next lease and the connections need some too.
@@ -70,10 +75,13 @@ class RootServer:
         return plain(([], self._checkpoints()))
 
     def _checkpoints(self) -> list[str | None]:
-        if (found := history.scan(self._root)).is_blank:
-            found = history.of_any_name(self._root)
+        # A follower lists again and again. Only names are sent, and a reader copes with one whose checkpoint has gone.
+        known = self._records[:-_ALWAYS_READ]
+        if (found := history.scan(self._root, [r for r in known if r.folder not in self._named])).is_blank:
+            found = history.of_any_name(self._root, known)
         names = [*(record.folder for record in found.records), *found.damaged]
         self._named.update(name for name in names if history.step_of(name or "") is None)
+        self._records = found.records
         return names
 
     def _folder(self, name: str | None) -> Readable:
