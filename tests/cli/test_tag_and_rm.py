@@ -235,6 +235,20 @@ def test_the_next_run_and_a_copy_pass_a_tag_on_and_take_none_away(run, root, tmp
     assert (tags(mirror), tags(copy)) == ({1: "a", 2: "b"}, {1: "a", 2: "c"})
 
 
+def test_a_copy_keeps_a_tag_that_comes_after_its_first_look(run, place, tmp_path):
+    source = fill(tmp_path / "source", [1])
+    run("copy", source, place)
+    with once_before(type(place_at(place).store), "announce", lambda: tag_directly(place, 1, "late")) as tagged:
+        assert run("copy", source, place).code == 0
+    assert tagged and tags(place) == {1: "late"}
+
+
+def test_a_tag_is_refused_for_a_checkpoint_that_lacks_a_file(run, root):
+    file_of(fill(root, [1]), "checkpoint_1/*.safetensors").unlink()
+    refused = run("tag", root, 1, "a")
+    assert (refused.code, tags(root)) == (1, {1: None}) and "incomplete" in refused.err
+
+
 def test_rm_deletes_one_checkpoint_and_needs_force_for_the_tagged_and_the_last(run, place):
     fill(place, [1, 2, {"step": 3, "tag": "a"}, 4])
     assert run("rm", place, 2, "--json").data["step"] == 2
