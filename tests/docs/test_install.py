@@ -1,4 +1,4 @@
-"""A wheel with no extras, outside the checkout: the core works, and each way into an extra names its command."""
+"""The package with no extras, outside the checkout: the core works, and each way into an extra names its command."""
 
 import json
 import os
@@ -6,12 +6,12 @@ import re
 import subprocess
 import sys
 import tomllib
-import zipfile
+import venv
 from importlib import metadata
 from pathlib import Path
 
 import pytest
-from hatchling.builders.wheel import WheelBuilder
+from hatchling.builders.sdist import SdistBuilder
 from packaging.requirements import Requirement
 
 from tests.docs.page import PAGES, REPOSITORY
@@ -50,15 +50,23 @@ CALLS = {
 }
 
 
+def run(*command, cwd):
+    settings = os.environ | {"PYTHONPATH": "", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=cwd, env=settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A folder of packages: the wheel, and links to the installed ones that it requires."""
-    folder = tmp_path_factory.mktemp("site")
-    (wheel,) = WheelBuilder(str(REPOSITORY)).build(
-        directory=str(tmp_path_factory.mktemp("dist")), versions=["standard"]
-    )
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder)
+def environment(tmp_path_factory):
+    """A virtual environment with the wheel that is built from the sdist, and links to the packages that it requires."""
+    dist, made = tmp_path_factory.mktemp("dist"), tmp_path_factory.mktemp("venv")
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-index", "--no-deps", "--no-cache-dir"]
+    (sdist,) = SdistBuilder(str(REPOSITORY)).build(directory=str(dist))
+    run(*pip, "wheel", *offline, "--no-build-isolation", sdist, cwd=dist)
+    venv.create(made, symlinks=True)
+    run(*pip, "--python", made, "install", *offline, *dist.glob("*.whl"), cwd=dist)
+    (folder,) = made.glob("lib/*/site-packages")
     waiting, seen = [*metadata.distributions(path=[str(folder)])], set()
     while waiting:
         for wanted in map(Requirement, waiting.pop().requires or ()):
@@ -67,28 +75,31 @@ def site(tmp_path_factory):
                 waiting.append(package := metadata.distribution(wanted.name))
                 for top in {file.parts[0] for file in package.files} - {"..", "__pycache__", *os.listdir(folder)}:
                     (folder / top).symlink_to(package.locate_file(top))
-    return folder
+    return made
 
 
 @pytest.fixture(scope="module")
-def report(site, tmp_path_factory):
-    command = [sys.executable, "-S", "-P", Path(__file__).with_name("bare.py"), json.dumps([[*CORE, *COMMANDS], CALLS])]
-    settings = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=tmp_path_factory.mktemp("user"), env=settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def report(environment, tmp_path_factory):
+    program, lines = Path(__file__).with_name("bare.py"), json.dumps([[*CORE, *COMMANDS], CALLS])
+    return json.loads(run(environment / "bin/python", "-P", program, lines, cwd=tmp_path_factory.mktemp("user")))
 
 
 def files(package):
     return {p.relative_to(package) for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts}
 
 
-def test_the_wheel_has_every_file_of_the_package(site):
-    assert files(site / "tensorkeep") == files(REPOSITORY / "src/tensorkeep") >= {Path("py.typed")}
+def test_the_wheel_has_every_file_of_the_package(environment):
+    (installed,) = environment.glob("lib/*/site-packages/tensorkeep")
+    assert files(installed) == files(REPOSITORY / "src/tensorkeep") >= {Path("py.typed")}
 
 
-def test_the_core_needs_no_extra(report, site):
-    assert Path(report["file"]).is_relative_to(site)
+def test_the_installed_command_runs_the_demo(environment, tmp_path):
+    plain, resumed = re.findall(r"SHA-256 ([0-9a-f]{32})", run(environment / "bin/tensorkeep", "demo", cwd=tmp_path))
+    assert plain == resumed
+
+
+def test_the_core_needs_no_extra(report, environment):
+    assert Path(report["file"]).is_relative_to(environment)
     assert {line: report[line][1] for line in CORE if report[line][0]} == {}
 
 
