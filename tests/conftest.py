@@ -1,6 +1,7 @@
 """The two suites. `core` needs only the `test` extra. `rest` has frameworks, servers and what takes long."""
 
 import gc
+import multiprocessing
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tests import clouds
 clouds.isolate()
 # Tests run side by side, and in many ranks, on few cores.
 torch.set_num_threads(1)
+# From Python 3.14 on, each worker of a loader would import torch anew. Tests of the other methods ask for them.
+multiprocessing.set_start_method("fork", force=True)
 
 # Paths below this folder. A folder called `libraries` holds tests with other people's libraries.
 REST = [

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from tensorkeep.compat.distributed import reconnect
 from tensorkeep.ranks.connection import Connection
 from tensorkeep.ranks.group import Ranks
 
@@ -41,7 +42,7 @@ class Counted:
         self.requests = [] if requests is None else requests
 
     def clone(self):
-        return Counted(self._store.clone() if self._is_clone else self._store, self.requests)
+        return Counted(reconnect(self._store) if self._is_clone else self._store, self.requests)
 
     def __getattr__(self, name):
         def call(*arguments):

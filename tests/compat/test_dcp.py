@@ -1,13 +1,14 @@
 import pytest
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, staging
 
 from tensorkeep.compat import dcp
+from tests.versions import needs_torch
 
 
+@needs_torch("2.9", "DefaultStager")
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_stager_tells_whether_it_stages_in_the_background(in_background):
-    stager = DefaultStager(StagingOptions(False, False, in_background, False))
+    stager = staging.DefaultStager(staging.StagingOptions(False, False, in_background, False))
     assert dcp.stages_in_background(stager) is in_background
     stager.close()
 

@@ -4,6 +4,7 @@ import datetime as dt
 import errno
 import http
 import random
+import re
 import zoneinfo
 from pathlib import Path
 from unittest import mock
@@ -200,4 +201,5 @@ def test_a_number_too_long_to_print_is_told_of_like_any_other(root):
         tk.restore(live | {"method": http.HTTPMethod.GET}, root)
     with pytest.warns(tk.CheckpointWarning) as told:
         tk.restore(live | {"config": tk.Config({"n": 1})}, root, skip="sched")
-    assert ["<long int>" in str(warning.message) for warning in told] == [True, True]
+    # The second is what `reprlib` makes of it in newer versions of Python.
+    assert [bool(re.search("<long int>|<int instance", str(warning.message))) for warning in told] == [True, True]

@@ -9,9 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from tensorkeep.compat import accelerators
 from tests.simgpu import control
 
-DEVICE = (torch.accelerator.current_accelerator() or torch.device("cuda")).type
+DEVICE = (accelerators.built_for() or torch.device("cuda")).type
 IS_SIMULATED = control.KIND is not None
 WIDTH = 512
 

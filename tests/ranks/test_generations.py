@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import tensorkeep as tk
 from benchmarks.harness import ranks
+from tensorkeep.compat.distributed import reconnect
 
 
 @pytest.fixture(params=["tcp", "file"])
@@ -24,7 +25,7 @@ class Mortal:
         self._store, self._requests, self.died = store, requests, died or threading.Event()
 
     def clone(self):
-        return Mortal(self._store.clone(), self._requests, self.died)
+        return Mortal(reconnect(self._store), self._requests, self.died)
 
     def wait(self, keys, _):
         while not self._store.check(keys):

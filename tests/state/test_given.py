@@ -13,7 +13,8 @@ from tests.state.nets import moments, net, weights
 from tests.state.test_optimizers import SCHEDULERS, scheduler
 from tests.training import assert_same, frozen
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# In older versions of torch, `SequentialLR` warns of a call of its own.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter in")
 
 
 def script(make_scheduler=None, own=None, kind=torch.optim.AdamW, **settings):

@@ -112,7 +112,14 @@ def test_every_scheduler_goes_on_bit_for_bit_in_any_order_of_entries(name, order
         state["optim"].step()
         state["sched"].step(*[1.0] * (name == "ReduceLROnPlateau"))
 
-    assert_resumes(root, build, advance, 3)
+    group = (state := build(0))["optim"].param_groups[0]
+    if order == -1 and group["lr"] is group.get("initial_lr"):
+        assert name == "SequentialLR" and torch.__version__ < "2.10"
+        tk.save(state, root)
+        with pytest.warns(tk.CheckpointWarning, match="SequentialLR with a tensor rate needs torch 2.10"):
+            tk.restore(state, root)
+    else:
+        assert_resumes(root, build, advance, 3)
 
 
 def test_grad_scaler_goes_on_across_a_step_that_it_skips(root):

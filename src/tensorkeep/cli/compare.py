@@ -95,7 +95,7 @@ class Comparison:
             change = Change(paths.join(keys), "changed", _text(old), _text(new))
             if isinstance(old, Stored) and isinstance(new, Stored) and old.shape == new.shape and old.size:
                 # Torch has no arithmetic for some dtypes.
-                with suppress(NotImplementedError):
+                with suppress(RuntimeError):
                     change.fraction, change.max_abs, change.relative = _measure(old_parts[0], new_parts[0])
             yield change
 

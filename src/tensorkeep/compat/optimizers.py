@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -62,6 +63,21 @@ def set_last_rates(scheduler: LRScheduler) -> None:
     """Have `get_last_lr()` tell the rates that its optimizer has now."""
     rates = [group["lr"] for group in scheduler.optimizer.param_groups]
     scheduler._last_lr = [rate if isinstance(rate, int | float) else rate.clone() for rate in rates]
+
+
+def without_code(state: Any) -> Any:
+    """A scheduler's state. In older versions of torch, that of `SWALR` holds one of its methods."""
+    if not isinstance(state, dict) or not (callable(state.get("anneal_func")) or INNER_SCHEDULERS in state):
+        return state
+    kept = {key: value for key, value in state.items() if key != "anneal_func" or not callable(value)}
+    if isinstance(inner := kept.get(INNER_SCHEDULERS), list):
+        kept[INNER_SCHEDULERS] = list(map(without_code, inner))
+    return kept
+
+
+def overwrites_base_rate(group: dict[str, Any]) -> bool:
+    """In older versions of torch, `SequentialLR` makes one tensor both the rate and the base rate."""
+    return isinstance(group.get("lr"), Tensor) and group["lr"] is group.get("initial_lr")
 
 
 def saving_hooks(optimizer: Optimizer) -> list[dict[Any, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from tensorkeep.compat import accelerators
 from tensorkeep.devices import memory
 from tensorkeep.devices.cuda import Cuda
 from tensorkeep.devices.device import Accelerator, Cpu, Device, Serial, wait_for
@@ -16,7 +17,7 @@ DEVICES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "mps": Serial}
 
 @functools.cache
 def of(device: torch.device) -> Device:
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = accelerators.built_for()
     default = Accelerator if accelerator and accelerator.type == device.type else Device
     return DEVICES.get(device.type, default)(device)
 
@@ -29,7 +30,7 @@ def holding(tensors: Iterable[torch.Tensor]) -> list[Device]:
 
 def accelerator() -> Device | None:
     """The calling thread's current accelerator, if torch was built for one. Asking creates no context."""
-    device = torch.accelerator.current_accelerator()
+    device = accelerators.built_for()
     return None if device is None else of(device)
 
 

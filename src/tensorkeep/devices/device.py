@@ -11,6 +11,7 @@ from functools import cached_property
 
 import torch
 
+from tensorkeep.compat import accelerators
 from tensorkeep.devices import memory
 
 # Tells, without waiting, whether a stream has passed a point. It raises if the device has failed.
@@ -141,7 +142,7 @@ class Accelerator(Device):
         A new thread starts on device 0, where a call would create a context: hundreds of megabytes on another
         rank's GPU.
         """
-        with torch.accelerator.device_index(self.device.index):
+        with accelerators.selected(self.device):
             yield
 
     @cached_property

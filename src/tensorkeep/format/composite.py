@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tensorkeep.compat import composites
+from tensorkeep.compat import accelerators, composites
 from tensorkeep.errors import CorruptError
 from tensorkeep.format import dtypes, generators, subclass
 from tensorkeep.format.boxes import Shape, is_shape
@@ -237,7 +237,7 @@ def _generator(kind: str, about: dict[str, Any]) -> Any:
     made: generators.Generator
     if kind == "torch.Generator":
         # Without its device there can be no generator, but the rest of the checkpoint should load.
-        device, accelerator = about["device"], torch.accelerator.current_accelerator(check_available=True)
+        device, accelerator = about["device"], accelerators.available()
         if device.type != "cpu" and not (accelerator and accelerator.type == device.type):
             return generators.byte_tensor(state)
         made = torch.Generator(about["device"])

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from tensorkeep.compat.distributed import reconnect
 from tensorkeep.runtime import interrupts, threads
 from tensorkeep.runtime.forks import PerProcess
 
@@ -60,7 +61,7 @@ class Client:
 
     def __init__(self, store: Any) -> None:
         # A connection of our own, so that no wait of the training code's can hold up ours. Nothing waits on this one.
-        self.store = store.clone()
+        self.store = reconnect(store)
         self.changed = threading.Condition()
         self._idle: list[Any] = []
 
@@ -99,7 +100,7 @@ class Client:
         try:
             store = self._idle.pop()
         except IndexError:
-            store = self.store.clone()
+            store = reconnect(self.store)
         waits, release = _waits.get(), partial(self.store.compare_set, key, "", filler)
         if filler is not None:
             waits.add(release)

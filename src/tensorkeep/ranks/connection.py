@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 import xxhash
 
+from tensorkeep.compat.distributed import innermost, reconnect
 from tensorkeep.ranks.broadcast import Broadcast
 from tensorkeep.ranks.client import Client, in_background
 from tensorkeep.ranks.generation import Generation
@@ -72,7 +73,7 @@ class Connection:
     def keys(self, name: str, patience: float) -> Any:
         """A store for other uses than exchanges, with a connection of its own. `None` if the leader has not come."""
         prefix = self.wait_for_generation(patience)
-        return prefix and dist.distributed_c10d.PrefixStore(f"{prefix}/{name}", self.client.store.clone())
+        return prefix and dist.distributed_c10d.PrefixStore(f"{prefix}/{name}", reconnect(self.client.store))
 
     def call(self, work: Callable[[], Result], seconds: float, unreachable_after: float = 0) -> Result:
         """Do `work` on another thread, and give the store up if that takes too long."""
@@ -124,7 +125,6 @@ def _tell(reference: "weakref.ref[Connection]", rank: int) -> None:
 
 def _host(store: Any) -> str:
     """Ranks listen on their way to this host, so a job that has only one machine stays on loopback."""
-    while isinstance(store, dist.distributed_c10d.PrefixStore):
-        store = store.underlying_store
+    store = innermost(store)
     is_one_node = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     return (not is_one_node and (getattr(store, "host", None) or os.environ.get("MASTER_ADDR"))) or "127.0.0.1"

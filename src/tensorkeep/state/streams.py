@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
+from tensorkeep.compat import accelerators
 from tensorkeep.devices import generators
 
 
@@ -19,7 +20,7 @@ def derive(states: dict[str, Any], rank: int) -> dict[str, Any]:
         "numpy": np.random.RandomState(bits),
         "torch": torch.Generator().manual_seed(seed),
     }
-    device = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerators.available()
     if device is not None and device.type in states:
         for offset, name in enumerate([device.type, *generators.indexed(states, device.type)]):
             fresh[name] = torch.Generator(device).manual_seed(seed + offset)

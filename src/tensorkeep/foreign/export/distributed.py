@@ -85,5 +85,8 @@ class DcpFolder:
                     index = dcp.MetadataIndex(name, chunk.offsets, 0)
                 storage[index] = serialization.dcp_location(_DATA, start, file.tell() - start)
         places = {name: keys for name, (keys, _, _) in self._archives.items()}
+        metadata = dcp.Metadata(described, places, storage, dcp.StorageMeta())
+        # Older versions of torch have no such argument.
+        metadata.version = "1.0.0"
         with new_file(folder / locate.DCP_INDEX) as file:
-            pickle.dump(dcp.Metadata(described, places, storage, dcp.StorageMeta(), "1.0.0"), file, protocol=4)
+            pickle.dump(metadata, file, protocol=4)

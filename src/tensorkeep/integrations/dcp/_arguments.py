@@ -4,10 +4,15 @@ from typing import Any
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from tensorkeep.compat.dcp import FsspecReader, FsspecWriter, stages_in_background
+from tensorkeep.compat.dcp import (
+    STAGERS,
+    AsyncCheckpointerType,
+    FsspecReader,
+    FsspecWriter,
+    has_extensions,
+    stages_in_background,
+)
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.place import Location, Place
@@ -23,7 +28,7 @@ def place_to_write(checkpoint_id: Location | None, writer: Any, planner: Any, us
             "use_collectives=False is not supported: the ranks agree on each checkpoint. Leave it out, since they do "
             "so through the rendezvous store, and use no collective."
         )
-    if writer is not None and writer.transforms.extensions:
+    if has_extensions(writer):
         raise UnsupportedError(f"The storage_writer's _extensions are not supported. {_USE_TORCHS}")
     return _place(checkpoint_id, writer, "storage_writer")
 
@@ -36,9 +41,9 @@ def place_to_read(checkpoint_id: Location | None, reader: Any, planner: Any) -> 
 
 def wants_two_futures(stager: Any, checkpointer_type: Any) -> bool:
     """Whether DCP's `async_save` would return an `AsyncSaveResponse`."""
-    _check_type("async_stager", stager, DefaultStager, BlockingAsyncStager, FileSystemWriter, FsspecWriter)
+    _check_type("async_stager", stager, *STAGERS, FileSystemWriter, FsspecWriter)
     _check_type("async_checkpointer_type", checkpointer_type, AsyncCheckpointerType)
-    return type(stager) is DefaultStager and stages_in_background(stager)
+    return stages_in_background(stager)
 
 
 def _check_type(argument: str, value: Any, *known: type) -> None:

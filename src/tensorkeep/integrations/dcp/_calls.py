@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
+from tensorkeep.compat.dcp import AsyncCheckpointerType, AsyncSaveResponse
 from tensorkeep.engine.write.save import SaveOptions
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.format.manifest import Label

@@ -29,10 +29,10 @@ class SchedulerKind(StatefulKind):
     def capture(self, value: Any, keys: Keys, capture: Capture) -> Any:
         if settings := given.first_seen(value):
             capture.given[paths.join(keys)] = settings
-        return super().capture(value, keys, capture)
+        return optimizers.without_code(super().capture(value, keys, capture))
 
     def state_to_load(self, live: Any, stored: Any, keys: Keys, matching: Matching) -> Finish:
-        scheduler, template = wrappers.bare(live), live.state_dict()
+        scheduler, template = wrappers.bare(live), optimizers.without_code(live.state_dict())
         _check_kind(scheduler, template, stored, keys, matching)
         if sources := _sources(scheduler, matching):
             stored = _regroup(template, stored, sources)

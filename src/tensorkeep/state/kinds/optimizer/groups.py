@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from tensorkeep.compat import optimizers
 from tensorkeep.format import merge, paths
 from tensorkeep.format.paths import Keys
 from tensorkeep.format.tree import Stored, Tree
@@ -58,6 +59,9 @@ def restore_groups(
                 why = "the parameters were in other groups, so the live setting stays"
                 matching.report.inexact[paths.join((*place, key))] = why
                 del values[key]
+        if found and optimizers.overwrites_base_rate(live):
+            why = "is the same tensor as lr. SequentialLR with a tensor rate needs torch 2.10; pass a float"
+            matching.report.inexact[paths.join((*place, "initial_lr"))] = why
         if found:
             _note_added(optimizer, live, source, place, matching)
         skipped = _skipped_rates((*keys, "param_groups", found[0]), matching) if found and live else {}
