@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
-.PHONY: demo test test-rest test-sim test-all test-gpu lint bench torture fuzz
+.PHONY: demo test test-rest test-sim test-versions test-all test-gpu lint bench torture fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/tensorkeep demo
@@ -20,7 +20,11 @@ test-sim: $(VENV)/.all
 	$(BIN)/python -m tests.simgpu cuda -m pytest $(SIDE_BY_SIDE) tests/gpu
 	$(BIN)/python -m tests.simgpu other -m pytest $(SIDE_BY_SIDE) tests/gpu
 
-test-all: test test-rest test-sim
+test-versions:
+	.ci/test-versions oldest $(SIDE_BY_SIDE)
+	.ci/test-versions newest $(SIDE_BY_SIDE)
+
+test-all: test test-rest test-sim test-versions
 
 test-gpu: $(VENV)/.all
 	$(BIN)/pytest tests/gpu
