@@ -29,7 +29,8 @@ def copy(
 ) -> None:
     """Copy checkpoints between any two stores.
 
-    It checks every byte, and a copy is either whole or not listed. After a stop, run it again to go on.
+    It checks every byte, and a copy is either whole or not listed. After a stop, run it again to go on. Other
+    files in a checkpoint's folder, such as a Trainer's trainer_state.json, are left out with a warning.
 
     Exits with 1 if a checkpoint is damaged, once the others are copied.
     """

@@ -27,7 +27,8 @@ def diff(
     """Say which tensors and values differ, and by how much.
 
     For a tensor it gives the share of elements that differ, the largest difference, and the norm of the difference
-    divided by that of the old tensor. Either checkpoint may be another tool's.
+    divided by that of the old tensor. What each rank has of its own is compared rank by rank. Either checkpoint may be
+    another tool's.
 
     Exits with 1 if anything differs.
     """
