@@ -5,6 +5,7 @@ import io
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import warnings
@@ -25,8 +26,10 @@ PAGES = {page.name: page for page in [REPOSITORY / "README.md", *sorted((REPOSIT
 HOME = "/data"
 # A block may not name one of these unless its page's set-up has put something of the test's in its place.
 _OUTSIDE = re.compile(r"""\w+://[^\s"']+|(?<=[\s"'=])(?:~|/\w)[^\s"']*""")
-# What differs from run to run: times, and sizes that include an index.
-_VARYING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+ kB")
+# What differs from run to run, or between processors: times, sizes that include an index, and trained losses.
+_VARYING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+ kB|(?<=loss[ =])\d\.\d{3,}")
+# A block with this mark is a script that the reader saves, and runs later.
+_SCRIPT = re.compile(r'python title="(\w+\.py)"')
 
 
 def blocks(name):
@@ -51,6 +54,8 @@ class Page:
             try:
                 if block.info in kinds:
                     kinds[block.info](block.content)
+                elif script := _SCRIPT.fullmatch(block.info):
+                    Path(script[1]).write_text(self._local(block.content), encoding="utf-8")
                 else:
                     assert self.checks, f"Nothing runs this block. Mark it as one of {list(kinds)}, or add a check."
                     self.checks.pop(0)(block.content)
@@ -100,6 +105,8 @@ class Page:
                 return self._serve(root)
             case ["tensorkeep", *words]:
                 return _tensorkeep(words)
+            case ["python", script] | [_, "python", script] if os.path.exists(script):
+                return _in_bash(line)
             # CI itself runs the tests and the linters, and other tests run the demo, the benchmarks and the campaigns.
             case ["make", *words]:
                 done = subprocess.run(["make", "--dry-run", *words], cwd=REPOSITORY, capture_output=True, text=True)
@@ -130,3 +137,12 @@ def _tensorkeep(words):
     ):
         cli.main()
     return ended.value.code, printed.getvalue()
+
+
+def _in_bash(line):
+    settings = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"}
+    done = subprocess.run(
+        ["bash", "-c", line], env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    # A terminal's shell says so.
+    return done.returncode, done.stdout + "Killed" * (done.returncode == -signal.SIGKILL)

@@ -26,6 +26,7 @@ from tensorkeep.format import manifest
 from tensorkeep.run import marker
 from tensorkeep.storage import lock
 from tests.check import forks, scripts
+from tests.docs.page import PAGES
 from tests.minio import ACCESS_KEY, SECRET_KEY
 from tests.training import assert_same, frozen
 
@@ -70,8 +71,11 @@ def steps(root):
 
 def readme(page):
     page.names |= training()
-    yield from check(page)
+    yield
     assert page.names["step"] == 6
+    imports = re.findall(r"`(from tensorkeep[^`]*)`", PAGES["README.md"].read_text(encoding="utf-8"))
+    exec("\n".join(imports), names := {})
+    assert {"Trainer", "Accelerator", "CheckpointIO", "dcp"} <= names.keys()
 
 
 def check(page):
@@ -83,10 +87,22 @@ def check(page):
     assert not os.path.exists("run")
 
 
-def api(page):
-    page.names |= training(steps=1)
-    yield
-    assert_same(page.names["weights"], page.names["model"].state_dict())
+def tutorial(page):
+    # The page takes the disk to write a checkpoint within 450 steps. On a busy machine, the kill has to wait for that.
+    Path("hooks").mkdir()
+    Path("hooks/sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "def wait(event, _):\n"
+        "    while event == 'os.kill' and not os.path.exists('run/checkpoint_1000/manifest.json'):\n"
+        "        time.sleep(0.1)\n"
+        "if 'KILL_AT' in os.environ:\n"
+        "    sys.addaudithook(wait)\n"
+    )
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.abspath("hooks"), os.getenv("PYTHONPATH")]))
+    with forks.server() as forked, forked():
+        yield
+    assert steps("run") == [1500, 2000]
+    assert_same(dict(tk.load("run")["model"]), dict(torch.load("before.pt")["model"]))
 
 
 def cli(page):

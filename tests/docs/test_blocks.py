@@ -85,7 +85,7 @@ def test_a_pages_blocks_run_on_two_ranks(name, request):
         ("    indented()", "Nothing runs this block"),
         ("```pycon\n>>> 1 + 1\n3\n```", "Expected"),
         ("```sh\nls\n```", "Nothing runs this command"),
-        ("```sh\nmake docs\n```", "make docs"),
+        ("```sh\nmake tests\n```", "make tests"),
         ("```sh\ntensorkeep ls nothing\n```", "tensorkeep ls nothing"),
         ("```console\n$ tensorkeep ls .\nthree checkpoints\n```", "No checkpoints"),
         ("```python\nroot = 's3://other/run'\n```", "outside the test"),

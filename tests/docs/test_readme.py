@@ -10,17 +10,7 @@ import tensorkeep as tk
 from tests.docs.page import PAGES, REPOSITORY, blocks
 from tests.training import assert_same, frozen, make_state
 
-# These belong to the base classes of the frameworks and of `concurrent.futures`, which document them.
-INHERITED = {
-    "prepare_data_loader",
-    "save_model_func_kwargs",
-    "load_model_func_kwargs",
-    "remove_checkpoint",
-    "teardown",
-    "dataloader",
-    "num_batches",
-    "fn",
-}
+PUBLIC = (REPOSITORY / "tests/released/public.txt").read_text(encoding="utf-8").splitlines()
 
 
 def run_example(stop_at=None):
@@ -55,21 +45,30 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")):
         file = page.parent / target if target else page
         assert file.exists(), target
-        if anchor:
+        if anchor.startswith("tensorkeep."):
+            assert file.name == "api.md" and anchor in PUBLIC, anchor
+        elif anchor:
             titles = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles], anchor
 
 
-def test_the_readme_leads_to_every_page():
-    linked = re.findall(r"\(docs/(\w+\.md)", PAGES["README.md"].read_text(encoding="utf-8"))
-    assert {*linked, "README.md"} == PAGES.keys()
+@pytest.mark.parametrize("name", ["README.md", "index.md"])
+def test_the_readme_and_the_index_lead_to_every_page(name):
+    linked = re.findall(r"\((?:docs/)?([a-z]+\.md)", PAGES[name].read_text(encoding="utf-8"))
+    assert {*linked, name, "README.md"} == PAGES.keys()
 
 
-def test_the_docs_have_every_public_name_argument_and_flag():
+def test_the_reference_has_every_public_name():
+    """A directive brings in all that is below the name. tests/api/test_reference.py checks the docstrings."""
+    directives = re.findall(r"^::: (.*)", PAGES["api.md"].read_text(encoding="utf-8"), re.MULTILINE)
+    names = {line.partition("(")[0] for line in PUBLIC if line.startswith("tensorkeep.")}
+    assert sorted(name for name in names if not any(f"{name}.".startswith(f"{top}.") for top in directives)) == []
+
+
+def test_the_docs_have_every_command_and_flag():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
-    public = (REPOSITORY / "tests/released/public.txt").read_text(encoding="utf-8")
-    names = set(re.findall(r"(?<=[.( ])(?:--[a-z-]+|[A-Za-z]\w+)(?=[=)\n])", public))
-    assert sorted(names - INHERITED - set(re.findall(r"--[a-z-]+|\w+", text))) == []
+    words = {line.split()[-1] for line in PUBLIC if line.startswith("tensorkeep ")}
+    assert sorted(words - set(re.findall(r"--[a-z-]+|\w+", text))) == []
 
 
 def test_the_architecture_names_only_files_that_exist():
