@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
-.PHONY: demo test test-rest test-sim test-versions test-all test-gpu lint bench torture fuzz
+.PHONY: demo test test-rest test-sim test-versions test-all test-gpu lint docs bench torture fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/tensorkeep demo
@@ -34,6 +34,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(INSTALL) mkdocs mkdocs-material mkdocstrings-python
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.all
 	$(BIN)/python -m benchmarks $(ARGS)
