@@ -27,7 +27,7 @@ HOME = "/data"
 # A block may not name one of these unless its page's set-up has put something of the test's in its place.
 _OUTSIDE = re.compile(r"""\w+://[^\s"']+|(?<=[\s"'=])(?:~|/\w)[^\s"']*""")
 # What differs from run to run, or between processors: times, sizes that include an index, and trained losses.
-_VARYING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+ kB|(?<=loss[ =])\d\.\d{3,}")
+_VARYING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+ kB|loss\W+\d\.\d{3,}")
 # A block with this mark is a script that the reader saves, and runs later.
 _SCRIPT = re.compile(r'python title="(\w+\.py)"')
 
