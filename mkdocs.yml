@@ -14,12 +14,14 @@ theme:
   name: material
   # The theme would fetch its fonts from Google.
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  features: [content.code.copy, navigation.expand, navigation.footer, navigation.sections, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -34,15 +36,16 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_", "^__getitem__$", "!^select$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_root_full_path: false
             show_root_heading: true
             show_source: false
+            show_symbol_type_heading: true
 
 nav:
   - Start here: index.md

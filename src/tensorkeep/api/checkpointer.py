@@ -48,15 +48,6 @@ class Checkpointer:
     The first save takes the root's lock and clears what killed saves have left. Of two writers in one root, one gets a
     `StorageError`. Restoring needs no lock.
 
-    In a notebook, a cell may make its `Checkpointer` again while the old one lives. The new one waits for the old one's
-    save, and closes the old one at its own first save. An old one that is inside a `with` block, or that saves from
-    another thread, is not closed. The new one is then a second writer.
-
-    A save takes no longer in a local root of thousands of checkpoints, unless `keep` itself counts thousands. But a
-    restore, a run's first save, and each save of an integration or of `store_experts` read every manifest, and each
-    save to an object store lists the root. If you move a checkpoint into a root of more than 128 while the run goes on,
-    it may be noticed only some saves later.
-
     Args:
         root: The folder or URL that holds the run's checkpoints.
         state: A dict, nested at will, of modules, optimizers, objects with `state_dict` and `load_state_dict`, tensors
@@ -112,6 +103,16 @@ class Checkpointer:
         ...         train_step()
         ...         ckpt.maybe_save(step)
         ...     ckpt.save(steps)
+
+    Note:
+        In a notebook, a cell may make its `Checkpointer` again while the old one lives. The new one waits for the old
+        one's save, and closes the old one at its own first save. An old one that is inside a `with` block, or that
+        saves from another thread, is not closed. The new one is then a second writer.
+
+        A save takes no longer in a local root of thousands of checkpoints, unless `keep` itself counts thousands. But
+        a restore, a run's first save, and each save of an integration or of `store_experts` read every manifest, and
+        each save to an object store lists the root. If you move a checkpoint into a root of more than 128 while the
+        run goes on, it may be noticed only some saves later.
     """
 
     def __init__(
