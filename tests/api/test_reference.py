@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+from functools import wraps
 
 import pytest
 import torch
@@ -39,13 +40,15 @@ def test_every_public_docstring_has_each_argument_and_an_example(name):
 @pytest.mark.parametrize("name", tk.__all__)
 @pytest.mark.filterwarnings("ignore")
 def test_the_examples_run(name, tmp_path, monkeypatch):
+    follow = tk.follow
+    monkeypatch.setattr(tk, "follow", wraps(follow)(lambda root, timeout: follow(root, timeout=0.01)))
     for number, part in enumerate(with_methods(getattr(tk, name))):
         (tmp_path / str(number)).mkdir()
         monkeypatch.chdir(tmp_path / str(number))
         model = nn.ModuleDict({"head": nn.Linear(2, 2)})
         state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
         names = {"tk": tk, "torch": torch, "DataLoader": DataLoader, "dataset": range(4), "train_step": lambda *_: None}
-        names |= state | {"state": state, "ema": nn.Linear(2, 2), "step": 2, "steps": 3}
+        names |= state | {"state": state, "ema": nn.Linear(2, 2), "step": 2, "steps": 3, "evaluate": repr}
         tk.save(state, "final")
         for root in ("runs/gpt2", "runs/live"):
             with tk.Checkpointer(root, dict(state)) as ckpt:
