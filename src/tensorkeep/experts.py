@@ -48,7 +48,7 @@ class BatchTensorDescriptor:
     Raises:
         ValueError: The size is not whole numbers, or the dtype is not torch's.
 
-    Example:
+    Examples:
         >>> BatchTensorDescriptor(3, 32, 32, dtype=torch.float16)
     """
 
@@ -76,21 +76,26 @@ def _schema(schema: Schema, name: str) -> tuple[BatchTensorDescriptor, ...]:
 
 
 class ExpertBackend:
-    """A module with its optimizer, which trains on the batches that it is sent. Calls from several threads take turns.
+    """A module with its optimizer, which trains on the batches that it is sent.
+
+    Calls from several threads take turns. A batch that does not fit the schema is refused, and changes nothing.
+    The attribute `update_count` counts the calls of `backward`.
 
     Args:
         name: The expert's name, for messages.
         expert: The module.
         opt: Its optimizer.
-        args_schema: A `BatchTensorDescriptor` for each input.
-        outputs_schema: One for each output. By default a batch of zeros is run to find them.
+        args_schema: A `BatchTensorDescriptor`, or a sequence with one for each input.
+        outputs_schema: The same for the outputs. By default the module is run once on zeros, in evaluation mode, to
+            find it.
         max_batch_size: The most samples in one call.
-        scheduler: A learning-rate scheduler, which steps after the optimizer and is stored with it.
+        scheduler: A learning-rate scheduler, which steps after the optimizer and is stored with it. A
+            `ReduceLROnPlateau` is stored too, but you must step it yourself.
 
     Raises:
         ValueError: A schema or `max_batch_size` is not understood.
 
-    Example:
+    Examples:
         >>> backend = ExpertBackend("ffn.0", ffn, optim, args_schema=BatchTensorDescriptor(512), max_batch_size=64)
     """
 
@@ -136,10 +141,13 @@ class ExpertBackend:
         Args:
             *inputs: One batch for each item of `args_schema`.
 
+        Returns:
+            A tuple of the outputs. Nested tuples, lists and dicts are flattened, and `None` is left out.
+
         Raises:
             ValueError: The inputs do not fit the schema, or the batch is too large.
 
-        Example:
+        Examples:
             >>> (output,) = backend.forward(batch)
         """
         self._check(inputs, self.args_schema)
@@ -147,15 +155,18 @@ class ExpertBackend:
             return self._run(inputs)
 
     def backward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Train on one batch, and return the gradients of its inputs.
+        """Train on one batch: run the expert again, step the optimizer and the scheduler, and count the update.
 
         Args:
             *tensors: The inputs, and then the gradients of the outputs.
 
+        Returns:
+            A tuple of the inputs' gradients. An integer input gets zeros.
+
         Raises:
             ValueError: The tensors do not fit the schemas, or the batch is too large.
 
-        Example:
+        Examples:
             >>> (input_grad,) = backend.backward(batch, output_grad)
         """
         self._check(tensors, self.args_schema + self.outputs_schema)
@@ -246,18 +257,25 @@ def _session() -> Session:
 
 
 def store_experts(experts: Mapping[str, ExpertBackend], directory: Location, keep: Keep = None) -> None:
-    """Add one checkpoint of each expert, and return when all are durable. The experts may go on training meanwhile.
+    """Add one checkpoint of each expert, and return when all are durable.
+
+    Other threads may go on training the experts. Each expert waits only for its snapshot, and not for the disk.
+
+    `directory/<name>` is an ordinary root, with `checkpoint_0`, `checkpoint_1` and so on. On a local disk it also has
+    a link, `checkpoint_last`, on which loading does not depend. If a copy has turned that link into a folder, the next
+    store makes it a link again.
 
     Args:
-        experts: The experts by name.
+        experts: The experts by name. Each name must be that of one folder: not `.` or `..`, and with no slash or
+            backslash.
         directory: The folder or URL in which each name has a root.
         keep: Which of each expert's checkpoints stay, as for `tk.Checkpointer`.
 
     Raises:
-        ValueError: A name cannot be that of a folder.
+        ValueError: A name cannot be that of a folder. Nothing has been written.
         StorageError: The store refused or failed.
 
-    Example:
+    Examples:
         >>> store_experts({"ffn.0": backend}, "experts", keep=3)
     """
     roots, rules, session = _roots(experts, directory), policies(keep), _session()
@@ -274,6 +292,8 @@ def store_experts(experts: Mapping[str, ExpertBackend], directory: Location, kee
 def load_weights(experts: Mapping[str, ExpertBackend], directory: Location) -> None:
     """Restore each expert's newest good checkpoint. One that has none is left as it is, with a warning.
 
+    The weights, the optimizer, the scheduler and `update_count` are restored.
+
     Args:
         experts: The experts by name.
         directory: What `store_experts` was given.
@@ -282,7 +302,7 @@ def load_weights(experts: Mapping[str, ExpertBackend], directory: Location) -> N
         MismatchError: A checkpoint does not fit its expert.
         CorruptError: All of an expert's checkpoints are damaged.
 
-    Example:
+    Examples:
         >>> load_weights({"ffn.0": backend}, "experts")
     """
     for name, backend, root in _roots(experts, directory):

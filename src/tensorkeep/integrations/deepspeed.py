@@ -32,13 +32,19 @@ _session = Session(SaveOptions())
 def save_checkpoint(
     engine: Any, save_dir: Location, tag: object = None, client_state: dict[Any, Any] | None = None
 ) -> bool:
-    """Save a DeepSpeed engine, in place of a checkpoint with the same tag. Call it on all ranks.
+    """Save a DeepSpeed engine, and wait until the checkpoint is durable. Call it on all ranks.
+
+    The checkpoint's folder is `checkpoint_<global_steps>`, and the tag is in its manifest. A second tag at the same
+    step gets the next free number. No `latest` file is written, so there is no `save_latest` argument. As with the
+    engine's own call, the global random generators are not saved.
 
     Args:
         engine: The engine from `deepspeed.initialize()`.
         save_dir: The root, a folder or URL.
-        tag: The checkpoint's name. By default `global_step<N>`.
-        client_state: Values of your own, which `load_checkpoint` returns.
+        tag: The checkpoint's name, which is any text that is not empty. By default `global_step<N>`. An older
+            checkpoint with this tag is deleted after the new one is committed.
+        client_state: Values of your own, which `load_checkpoint` returns. They are not pickled, so a namespace, a
+            dataclass or an object with `state_dict()` comes back as its data.
 
     Returns:
         `True`, once the checkpoint is durable.
@@ -48,7 +54,7 @@ def save_checkpoint(
         StorageError: The store refused or failed.
         RankError: Another rank failed or did not answer.
 
-    Example:
+    Examples:
         >>> save_checkpoint(engine, "runs/zero", client_state={"epoch": epoch})
     """
     with Ranks().exchange("save") as exchange:
@@ -71,26 +77,35 @@ def load_checkpoint(
     load_lr_scheduler_states: bool = True,
     load_module_only: bool = False,
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    """Restore a DeepSpeed engine from our checkpoint or from DeepSpeed's own. Call it on all ranks.
+    """Restore a DeepSpeed engine from tensorkeep's checkpoint or from DeepSpeed's own. Call it on all ranks.
+
+    The master weights are restored under every option, and the low-precision weights are set from them. At stage 3
+    each rank reads only its own pieces. If the checkpoint records `engine.sparse_tensor_module_names`, as under
+    DeepSpeed 0.16.9, that set follows the checkpoint for the parameters that both models have.
+
+    DeepSpeed's own checkpoint is taken only if tensorkeep has none to take. The engine's `load_checkpoint` then reads
+    it, with pickle and with that call's limits.
 
     Args:
         engine: The engine from `deepspeed.initialize()`.
         load_dir: The root, a folder or URL.
         tag: The checkpoint's name. By default the newest good one.
-        load_module_strict: Whether missing and unexpected names are an error.
-        load_optimizer_states: Whether to restore the optimizer.
-        load_lr_scheduler_states: Whether to restore the scheduler.
-        load_module_only: Restore the weights and nothing else.
+        load_module_strict: If false, names that only one side has are passed over. A different shape is still an error.
+        load_optimizer_states: If false, the moments, the groups' settings and the loss scale stay as they are.
+        load_lr_scheduler_states: If false, the scheduler stays as it is.
+        load_module_only: Restore only the weights and buffers, and not even the step counters.
 
     Returns:
         The checkpoint's path and its client state, or `(None, None)` if no tag is given and there is no checkpoint.
+            The client state is what you saved and nothing else. At stage 3, on the same number of ranks, each rank
+            gets its own. At the other stages, all get rank 0's.
 
     Raises:
         NotFoundError: No checkpoint has the tag.
         MismatchError: The checkpoint does not fit the engine.
         CorruptError: Every checkpoint that could be taken is damaged.
 
-    Example:
+    Examples:
         >>> path, client_state = load_checkpoint(engine, "runs/zero")
     """
     name = None if tag is None else str(tag)

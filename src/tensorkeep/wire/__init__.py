@@ -1,4 +1,8 @@
-"""Tensors and values as messages; futures and channels between processes."""
+"""Tensors and values as messages; futures and channels between processes.
+
+The names are those of hivemind, but the bytes are tensorkeep's own. Only `ChannelCache` needs the `peers` extra.
+`DHTExpiration` is a time in seconds, as a `float`.
+"""
 
 from tensorkeep.wire.channels import ChannelCache
 from tensorkeep.wire.expiration import DHTExpiration, HeapEntry, ValueWithExpiration

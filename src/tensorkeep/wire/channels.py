@@ -85,13 +85,14 @@ class ChannelCache:
     """Hands out gRPC stubs, and keeps the channels under them for the next caller.
 
     Any thread may use it, and a forked child starts with no channels. Eviction cuts no call: a channel
-    disconnects once its last stub and call are gone.
+    disconnects once its last stub and call are gone. You may set the two attributes at any time.
 
     Attributes:
-        MAXIMUM_CHANNELS: Past this count, the least recently used channel is evicted.
-        EVICTION_PERIOD_SECONDS: A channel that has not been asked for in this long is evicted.
+        MAXIMUM_CHANNELS: Past this count, the least recently used channel is evicted. By default 4096.
+        EVICTION_PERIOD_SECONDS: A channel that `get_stub` has not been asked for in this long is evicted. By default
+            600.
 
-    Example:
+    Examples:
         >>> stub = ChannelCache.get_stub("localhost:50051", GreeterStub)
         >>> stub is ChannelCache.get_stub("localhost:50051", GreeterStub)
         True
@@ -109,9 +110,10 @@ class ChannelCache:
         options: Iterable[tuple[str, Any]] = (),
         channel_credentials: Any = None,
     ) -> Stub:
-        """Return `stub_type(channel)`, the same object for as long as its channel is cached.
+        """Get a stub on the cached channel to a server, and connect if there is none.
 
-        Other `options`, another credentials object or, with `aio`, another event loop get another channel.
+        Calls share a channel if they have the same `target`, `aio`, `options` and credentials object. With `aio`, they
+        must also run on the same event loop.
 
         Args:
             target: The server, as gRPC names it: `"host:port"`.
@@ -119,6 +121,9 @@ class ChannelCache:
             aio: Use a `grpc.aio` channel, on the running event loop.
             options: gRPC's channel options, as pairs of name and value.
             channel_credentials: A `grpc.ChannelCredentials`. Without one, the channel is not encrypted.
+
+        Returns:
+            `stub_type(channel)`. It is the same object for as long as its channel is cached.
 
         Raises:
             ImportError: The `peers` extra is not installed.

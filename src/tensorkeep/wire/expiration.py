@@ -15,7 +15,7 @@ class ValueWithExpiration(NamedTuple, Generic[T]):
         value: Any value.
         expiration_time: Seconds, on whichever clock the record's owner reads.
 
-    Example:
+    Examples:
         >>> value, until = ValueWithExpiration("ready", time.time() + 60)
     """
 
@@ -30,7 +30,7 @@ class HeapEntry(NamedTuple, Generic[T]):
         expiration_time: Seconds, on whichever clock the heap's owner reads.
         key: What expires then.
 
-    Example:
+    Examples:
         >>> min(HeapEntry(2.0, "late"), HeapEntry(1.0, None)).expiration_time
         1.0
     """

@@ -34,7 +34,9 @@ _pending: weakref.WeakValueDictionary[int, EventLog] = weakref.WeakValueDictiona
 class FutureStateError(RuntimeError, InvalidStateError):
     """The future is past the state that the call needs: it was set or started a second time.
 
-    Example:
+    It is both a `RuntimeError` and a `concurrent.futures.InvalidStateError`.
+
+    Examples:
         >>> mine, theirs = MPFuture.make_pair()
         >>> mine.set_result(1)
         >>> theirs.set_result(2)  # Raises this error.
@@ -56,7 +58,16 @@ class MPFuture(Generic[T]):
     from any thread. An end reaches another process as an argument of a `multiprocessing.Process`, or through a pipe
     or queue. If the other end is dropped or its process dies, the future fails with a `RuntimeError`.
 
-    Example:
+    Each end sees what the other has done by its next call. If both set the future at once, exactly one succeeds.
+    Cancelling a task that awaits an end leaves the future as it is.
+
+    An end that is still in a pipe or queue has no process yet, so its sender must live until it is received. If its
+    reader dies first, call `set_exception` on your own end.
+
+    `concurrent.futures.wait` and `as_completed` do not accept ends: use `asyncio.gather` or `add_done_callback`. An end
+    holds two file descriptors until it sees the outcome or is dropped. Both ends must be on one POSIX machine.
+
+    Examples:
         >>> mine, theirs = MPFuture.make_pair()
         >>> multiprocessing.Process(target=MPFuture.set_result, args=(theirs, 42)).start()
         >>> mine.result(timeout=60)
@@ -72,7 +83,10 @@ class MPFuture(Generic[T]):
 
     @classmethod
     def make_pair(cls) -> tuple["MPFuture[T]", "MPFuture[T]"]:
-        """Make a pending future, and return its two ends, which are alike.
+        """Make a pending future.
+
+        Returns:
+            Its two ends, which are alike.
 
         Raises:
             OSError: The temporary folder is full, or the process has no file descriptors left.

@@ -11,7 +11,9 @@ from tensorkeep.format import composite, paths, typed, values
 class MSGPackSerializer:
     """Nested plain values to MessagePack and back, with their types and without pickle.
 
-    Example:
+    It uses the same encoding as a checkpoint, so tuples stay tuples, and `False` does not become `0`.
+
+    Examples:
         >>> MSGPackSerializer.loads(MSGPackSerializer.dumps({"shape": (2, 3)}))
         {'shape': (2, 3)}
     """
@@ -21,7 +23,10 @@ class MSGPackSerializer:
         """Encode a value as bytes.
 
         Args:
-            obj: Plain values, nested in any way. Records, named tuples and enums become their plain data.
+            obj: Plain values, nested in any way. Dataclasses, named tuples and enums become their plain data.
+
+        Returns:
+            The bytes for `loads`.
 
         Raises:
             UnsupportedError: It holds a tensor, an array, a generator, or an object that has no plain form.
@@ -34,6 +39,9 @@ class MSGPackSerializer:
 
         Args:
             buf: What `dumps` returned.
+
+        Returns:
+            The value.
 
         Raises:
             CorruptError: The bytes are no such message.

@@ -17,15 +17,20 @@ from tensorkeep.format.subclass import has_own_form
 
 
 class CompressionType(enum.IntEnum):
-    """How a message's values are encoded. A tensor that an encoding would not make smaller is sent unchanged.
+    """How a message's values are encoded.
+
+    Integer, bool and complex tensors are sent unchanged. So is any tensor that the encoding would not make smaller,
+    such as bfloat16 under `FLOAT16`. NaN and infinities stay in place.
 
     Attributes:
         NONE: The tensor's own bytes. The others lose precision.
         MEANSTD_LAST_AXIS_FLOAT16: Two bytes a value, after each row is scaled by its mean and standard deviation.
-        FLOAT16: Two bytes a value, for values up to 65504.
-        QUANTILE_8BIT: One byte a value, which picks one of 256 bucket means. Zeros stay exact.
+            Those are sent too, with the least and greatest value. It is the checkpoint codec `meanstd_float16`.
+        FLOAT16: Two bytes a value. It is the checkpoint codec `float16`.
+        QUANTILE_8BIT: One byte a value, which picks one of 256 bucket means. Zeros stay exact. It is the checkpoint
+            codec `quantile_8bit`.
 
-    Example:
+    Examples:
         >>> message = serialize_torch_tensor(torch.randn(8, 64), CompressionType.FLOAT16)
     """
 
@@ -96,16 +101,19 @@ def serialize_torch_tensor(
         tensor: A dense tensor, on any device.
         compression_type: How to encode its values.
         allow_inplace: Let the message's buffer be a view of the tensor's memory. The tensor must then stay as it
-            is until the message has been sent.
+            is until the message has been sent. Otherwise the buffer is a copy, as `bytes`.
 
     Returns:
-        The message. Its `to_bytes()` gives the bytes to send.
+        The message. Its `buffer` is the payload alone, and its `size`, `dtype` and `checksum` are beside that.
+            `message.to_bytes()` gives all of it as MessagePack, to be sent. The static method
+            `message.from_bytes(data)` reads that back, without copying the payload.
 
     Raises:
-        UnsupportedError: The tensor is not plain and dense, or the encoding cannot represent its values.
+        UnsupportedError: The tensor is not plain and dense. Or a finite value is past the encoding's range, which is
+            65504 for `FLOAT16` and 1e140 for the others. Or most nonzero values would be off by more than half.
         ValueError: `compression_type` is no `CompressionType`.
 
-    Example:
+    Examples:
         >>> data = serialize_torch_tensor(torch.ones(3)).to_bytes()
     """
     compression = CompressionType(compression_type)
@@ -139,7 +147,7 @@ def deserialize_torch_tensor(serialized_tensor: TensorMessage) -> torch.Tensor:
     Raises:
         CorruptError: The message is incomplete, damaged or out of order. The error is also a `RuntimeError`.
 
-    Example:
+    Examples:
         >>> deserialize_torch_tensor(serialize_torch_tensor(torch.ones(2)))
         tensor([1., 1.])
     """
@@ -168,12 +176,12 @@ def split_for_streaming(serialized_tensor: TensorMessage, chunk_size_bytes: int)
         chunk_size_bytes: How many bytes of the buffer go into each part.
 
     Returns:
-        The parts in order, and at least one.
+        `ceil(len(buffer) / chunk_size_bytes)` parts in order, or one if the buffer is empty. Each is a message.
 
     Raises:
         ValueError: `chunk_size_bytes` is less than 1.
 
-    Example:
+    Examples:
         >>> len(list(split_for_streaming(serialize_torch_tensor(torch.ones(4)), 8)))
         2
     """
@@ -199,7 +207,7 @@ def combine_from_streaming(stream: Iterable[TensorMessage]) -> TensorMessage:
     Returns:
         One message.
 
-    Example:
+    Examples:
         >>> parts = split_for_streaming(serialize_torch_tensor(torch.ones(2)), 4)
         >>> deserialize_torch_tensor(combine_from_streaming(parts))
         tensor([1., 1.])

@@ -44,13 +44,14 @@ class _OtherObjects(MismatchError, RuntimeError):
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """An `accelerate.Accelerator` whose `save_state` and `load_state` write and read tensorkeep checkpoints.
 
-    Call it from the training thread. It differs from Accelerate's only in its checkpoints.
+    Call it from the training thread. It differs from Accelerate's only in its checkpoints. What it has prepared,
+    loaders included, can also be put in the state of a `tk.Checkpointer`.
 
     Args:
         *args: As for `accelerate.Accelerator`, of whichever version is installed.
         **kwargs: Likewise, such as `mixed_precision`, `gradient_accumulation_steps` and `project_config`.
 
-    Example:
+    Examples:
         >>> accelerator = Accelerator()
         >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         >>> accelerator.save_state("checkpoint", blocking=False)
@@ -67,6 +68,23 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         """Prepare a loader as Accelerate does, and give it a position that `save_state` stores.
+
+        `prepare` calls this. The loader's `state_dict()` is that position, even with `use_stateful_dataloader`.
+        After `load_state`, what the next loop gets depends on how the script starts it:
+
+        - A loop over `loader` gets the rest of the saved epoch. If the save came on the last batch or after the loop,
+          it gets the next epoch.
+        - A loop over `skip_first_batches(loader, n)`, the method or the function, gets the saved epoch from batch `n`
+          on. If `n` is 0, it gets a new epoch.
+        - After `loader.set_epoch(e)` with the saved epoch, the loop gets the rest of that epoch, even if nothing is
+          left. With any other `e`, it gets that epoch from its start.
+
+        A loop that was left with `break` continues from there, unless it was an evaluation. A loop counts as one if
+        it never calls `accelerator.backward`, in a script that has called it elsewhere.
+
+        A look at the data, such as `next(iter(loader))`, does not use up a loaded position. A `load_state` inside a
+        loop rewinds that loop. If the data has another length than when it was saved, the loader starts afresh, with a
+        warning.
 
         Args:
             *args: Accelerate's `data_loader`, `device_placement` and `slice_fn_for_dispatch`.
@@ -120,12 +138,25 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Path:
         """Save everything that was prepared or registered, and each rank's generators.
 
+        The checkpoint's entries are `model`, `optimizer`, `scheduler`, `scaler`, and `object` for what was registered.
+        Further ones are numbered, as in `model_1`. `accelerator` holds the step counter, and `loaders` the positions.
+        Each model is stored once, without the prefixes of DDP or `torch.compile`. Under FSDP each rank writes its own
+        shards, whatever `state_dict_type` is.
+
+        A save hook may add files to the folder. If it removes or changes items of `weights`, they are stored that way.
+
+        With `automatic_checkpoint_naming`, the folder is `<project_dir>/checkpoints/checkpoint_<iteration>`.
+        `total_limit` keeps the new checkpoint and those with the highest numbers, and also spares the newest one
+        without NaN in its parameters. Other folders are deleted whole, with the files of hooks.
+
+        If no other rank makes this call within 10 s, rank 0 warns and saves alone, without their generators.
+
         Args:
             output_dir: The folder. With `automatic_checkpoint_naming`, the project's next one is used instead.
             safe_serialization: Nothing is pickled, whatever its value, unless Accelerate's own code saves: under
                 DeepSpeed, Megatron-LM and XLA, and with `save_on_each_node` on several nodes.
             blocking: If false, return once the snapshot is taken. The next `save_state`, `load_state` or
-                `end_training` waits for the save, and raises its failure.
+                `end_training` waits for the save, and raises its failure. A normal exit waits too.
             **save_model_func_kwargs: Used only where Accelerate's own code saves.
 
         Returns:
@@ -137,7 +168,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             UnsupportedError: Something in the state cannot be stored without pickle.
             CheckpointError: This save failed, or the one before it.
 
-        Example:
+        Examples:
             >>> folder = accelerator.save_state("checkpoint", blocking=False)
         """
         if self._is_left_to_accelerate():
@@ -178,8 +209,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> None:
         """Load a checkpoint of tensorkeep's or of Accelerate's. Call it on every rank, after `prepare`.
 
+        It warns about each stored model, optimizer or scheduler for which nothing is prepared. After it has loaded one
+        of the project's checkpoints, the next save gets a number above the highest, if its own would collide.
+
         Args:
-            input_dir: The folder. With `None` and automatic naming, the project's newest good checkpoint.
+            input_dir: The folder. With `None` and automatic naming, it is the project's last committed checkpoint.
+                Those that are damaged or have NaN are passed over, with a warning.
             load_kwargs: Passed to `torch.load`, for Accelerate's own folders only.
             **load_model_func_kwargs: `strict`, as for `load_state_dict`, and `map_location`, which is `"cpu"` or
                 `"on_device"`. tensorkeep's checkpoints are read straight into the live tensors either way.
@@ -191,7 +226,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             TypeError: A keyword or the value of `map_location` is unknown.
             ValueError: There is neither `input_dir` nor automatic naming.
 
-        Example:
+        Examples:
             >>> accelerator.load_state("checkpoint", strict=False)
         """
         if load_model_func_kwargs.get("map_location") not in (None, "cpu", "on_device"):

@@ -1,4 +1,8 @@
-"""A stand-in for `torch.distributed.checkpoint`: `from tensorkeep.integrations import dcp`."""
+"""A stand-in for `torch.distributed.checkpoint`: `from tensorkeep.integrations import dcp`.
+
+The five functions have DCP's signatures. Other names, such as `dcp.FileSystemWriter`, are DCP's own. The errors are
+tensorkeep's: `dcp.CheckpointException` is `tk.CheckpointError`, and has no `failures`.
+"""
 
 from typing import Any
 

@@ -44,24 +44,35 @@ def save(
 ) -> Metadata:
     """Save a checkpoint, in place of one that is there, atomically. All ranks of the group call this.
 
+    The save needs about 100 MiB of memory. If the folder has a checkpoint of DCP's, its files are deleted after the
+    commit.
+
+    Frameworks recognize a checkpoint by its `.metadata` file, so the save writes one after the commit. It holds only a
+    sentence, which DCP's own reader quotes in its error. `tensorkeep copy` copies the file, and pruning deletes it
+    first.
+
     Args:
         state_dict: Tensors and plain values, nested at will, and entries with `state_dict()`.
-        checkpoint_id: The checkpoint's folder or URL.
-        storage_writer: A `FileSystemWriter`, for its path and its `overwrite`.
-        planner: A `DefaultSavePlanner`.
-        process_group: The ranks that save. By default all do.
+        checkpoint_id: The checkpoint's folder or URL. The folder may hold other files. All ranks pass the same path,
+            unless `no_dist` is set.
+        storage_writer: A `FileSystemWriter`, or an `FsspecWriter` without options. Only its path and its `overwrite`
+            are used. tensorkeep chooses its own threads, files and serialization, and always syncs.
+        planner: A `DefaultSavePlanner`. Its options do not affect what a load gets, and plans are always cached.
+        process_group: The ranks that save. By default all do. No collective is used, so it needs no CPU backend.
         no_dist: Save from this process alone.
         use_collectives: Must be `True`.
 
     Returns:
-        DCP's `Metadata`, with the name, size and chunks of each value.
+        DCP's `Metadata`. Its `state_dict_metadata` is read from the checkpoint when you first ask for it. It has no
+            `planner_data` or `storage_data`.
 
     Raises:
-        UnsupportedError: An argument is not one of these, or a value cannot be stored.
+        UnsupportedError: The writer or planner has another class, even a subclass. Or the writer has `_extensions`, or
+            a value cannot be stored without pickle.
         StorageError: The store refused or failed.
         RankError: Another rank failed, disagreed or did not answer.
 
-    Example:
+    Examples:
         >>> dcp.save({"model": model.state_dict()}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
@@ -84,24 +95,34 @@ def async_save(
 ) -> Future[Metadata] | AsyncSaveResponse:
     """Like `save`, but return once training can go on. It first waits for the save before.
 
-    The moments of torch's optimizers are copied in the background, and their next `step()` waits for that.
+    The moments of torch's optimizers are copied in the background, and their next `step()` waits for that. To change
+    them in any other way, first call `result()` on the future or on `staging_completion`. Otherwise the save fails. A
+    write through `.data` is noticed only on the CPU, and only by sampling about 64 places in each moment, so it may get
+    into the checkpoint.
+
+    The staging memory, one copy of this rank's shards, is kept until the process ends.
 
     Args:
         state_dict: As for `save`.
         checkpoint_id: As for `save`.
         storage_writer: As for `save`.
         planner: As for `save`.
-        process_group: As for `save`. It needs no CPU backend.
+        process_group: As for `save`.
         async_checkpointer_type: Either type. The save runs on threads.
-        async_stager: One of torch's stagers, which decides what is returned. tensorkeep stages in memory of its own.
+        async_stager: A `DefaultStager` or `BlockingAsyncStager`. It only decides what is returned, since tensorkeep
+            stages in memory of its own.
         no_dist: As for `save`.
         use_collectives: As for `save`.
 
     Returns:
         A future of the `Metadata`, or an `AsyncSaveResponse` for a stager with `use_async_staging`. If the save fails
-        and nobody has asked its future, the next call raises the error.
+            and nobody has asked its future, the next call raises the error.
 
-    Example:
+    Raises:
+        UnsupportedError: As for `save`, or the stager has another class.
+        CheckpointError: The save before this one has failed.
+
+    Examples:
         >>> future = dcp.async_save({"model": model.state_dict()}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
@@ -123,23 +144,37 @@ def load(
 ) -> None:
     """Load the values that `state_dict` has, from a checkpoint of tensorkeep's or of DCP's.
 
+    Values are matched by their dotted names, as in DCP. The two differ in these cases:
+
+    - If ranks saved different values under one name, each gets its own back, where DCP gives all the same one. On
+      another number of ranks, each gets the first rank's, with a warning.
+    - If no rank asks for part of a `Stateful` entry or of an optimizer's moments, a warning says that it is left out.
+      This happens with a new optimizer. `allow_partial_load` turns the warning off.
+    - A load that matches nothing raises a `MismatchError`, even if it is partial or empty. DCP does nothing.
+    - If a tensor or a dict with keys is wanted and a plain value such as `None` is stored, that is a `MismatchError`.
+      DCP replaces the wanted value.
+    - The tensors in a tuple are filled in place, so their shapes must fit. DCP replaces the tuple.
+    - A dtype is converted only between floats, or between complex types. Any other change is a `MismatchError`.
+    - If DCP has saved into a folder of tensorkeep's, the load refuses to choose between the two checkpoints.
+
     Args:
         state_dict: Its tensors are filled in place, and its other values are replaced. An entry with `state_dict()`
             is asked for that, and gets it back through `load_state_dict`.
         checkpoint_id: The checkpoint's folder or URL.
-        storage_reader: A `FileSystemReader`, for its path.
-        planner: A `DefaultLoadPlanner`. With `allow_partial_load`, values that are not stored stay as they are.
+        storage_reader: A `FileSystemReader`, or an `FsspecReader` without options. Only its path is used.
+        planner: A `DefaultLoadPlanner`. With `allow_partial_load`, values that are not stored stay as they are. Its
+            `flatten_state_dict` is honoured too.
         process_group: The ranks that load. By default all do.
         no_dist: Load in this process alone.
 
     Raises:
-        UnsupportedError: An argument is not one of these.
+        UnsupportedError: The reader or planner has another class, even a subclass.
         NotFoundError: There is no checkpoint.
         MismatchError: A value is not stored, or has another shape. Nothing has been changed.
         CorruptError: The checkpoint is damaged. The tensors may be partly overwritten.
         RankError: Another rank failed or did not answer.
 
-    Example:
+    Examples:
         >>> dcp.load({"model": model}, checkpoint_id="step-100")
     """
     ranks = Ranks("self" if no_dist else process_group)
@@ -174,7 +209,7 @@ def save_state_dict(
     no_dist: bool = False,
     planner: Any = None,
 ) -> Metadata:
-    """DCP's older spelling of `save`. `coordinator_rank` must be 0."""
+    """DCP's older spelling of `save`, with the same arguments, result and errors. `coordinator_rank` must be 0."""
     _check_coordinator(coordinator_rank)
     return save(
         state_dict, storage_writer=storage_writer, planner=planner, process_group=process_group, no_dist=no_dist
@@ -189,7 +224,7 @@ def load_state_dict(
     no_dist: bool = False,
     planner: Any = None,
 ) -> None:
-    """DCP's older spelling of `load`. `coordinator_rank` must be 0."""
+    """DCP's older spelling of `load`, with the same arguments and errors. `coordinator_rank` must be 0."""
     _check_coordinator(coordinator_rank)
     load(state_dict, storage_reader=storage_reader, planner=planner, process_group=process_group, no_dist=no_dist)
 

@@ -34,6 +34,17 @@ def load_from_checkpoint(
 ) -> Module:
     """Do what `cls.load_from_checkpoint(path, ...)` does, for the plug-in's checkpoints as well as `.ckpt` files.
 
+    The plug-in pickles nothing, so hyperparameters come back as follows:
+
+    - Plain values, tensors, paths, `argparse.Namespace` and classes given to `tk.register_type` come back unchanged.
+    - So does an OmegaConf config, even as the whole of `hparams`. Its `${...}` references stay unresolved.
+    - Any other mapping becomes an `AttributeDict`.
+    - A dataclass, attrs class, enum or named tuple gets the type that annotates it in `__init__`. If it has no
+      annotation, pass it as a keyword.
+    - A module, class, function or other object was left out of the checkpoint. Pass it as a keyword.
+
+    If you forget such a keyword, you get a `MismatchError`, and never the parameter's default.
+
     Args:
         cls: A `LightningModule` or `LightningDataModule` class.
         path: The checkpoint: a folder or URL that the plug-in wrote, or a file of Lightning's.
@@ -54,7 +65,7 @@ def load_from_checkpoint(
         NotFoundError: There is no checkpoint at `path`.
         MismatchError: A hyperparameter was left out or lost its type, and is not in `kwargs`.
 
-    Example:
+    Examples:
         >>> model = load_from_checkpoint(MyModule, trainer.checkpoint_callback.best_model_path, lr=1e-4)
     """
     if (path and checkpoint_path) or not (path := path or checkpoint_path):

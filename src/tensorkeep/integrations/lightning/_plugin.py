@@ -36,16 +36,34 @@ class CheckpointIO(plugins.CheckpointIO):
     """A plug-in that writes each `.ckpt` as a tensorkeep folder, in the background. It reads `.ckpt` files too.
 
     A `Trainer` that has it also saves the generators and the training loaders' positions of every rank, so that `fit`
-    resumes bit for bit.
+    resumes bit for bit. The fit continues with whatever was due next:
 
-    Lightning calls it from the training thread. `LightningModule.load_from_checkpoint` asks no plug-in: use
-    `load_from_checkpoint` of this module.
+    - After a save on a training batch or during a validation, it runs the validation that is due, from its start.
+    - After a save at an epoch's end, it steps `ReduceLROnPlateau` with the saved metrics.
+    - If `max_steps` or `should_stop` ended the fit in mid-epoch, it continues in that epoch.
+
+    Validation loaders have no position, but the generators that they hold are saved. On several ranks, a loader from
+    `tk.resumable` gets its `DistributedSampler` as a plain one does.
+
+    For all this, creating the plug-in wraps three methods of Lightning's fit loop, which act only for trainers that
+    have it. To resume as Lightning alone would, for example with a new seed, delete
+    `checkpoint["loops"]["fit_loop"]["state_dict"]["tensorkeep"]` in your module's `on_load_checkpoint`.
+
+    `save_last=True` and `save_last="link"` both work, and `last.ckpt` is replaced atomically. If its very first save
+    was killed, loading it takes the newest complete checkpoint beside it, with a warning. Under DDP, whether launched
+    or spawned, rank 0 writes, after Lightning has consolidated any sharded optimizer state. A load on any rank waits
+    for rank 0's saves.
+
+    To use it with the `pytorch_lightning` package, import that before you create the plug-in. Lightning calls the
+    plug-in from the training thread. `LightningModule.load_from_checkpoint` asks no plug-in, so use
+    `load_from_checkpoint` of this module, or `tk.load` for the dict.
 
     Args:
-        blocking: Return from each save only once it is durable.
+        blocking: Return from each save only once it is durable. Otherwise the plug-in holds one snapshot in memory,
+            and a second when two saves come back to back, as the best and the last checkpoint do.
         storage_options: Settings of the object store, if the paths are URLs.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(plugins=[CheckpointIO()])
     """
 
@@ -66,6 +84,9 @@ class CheckpointIO(plugins.CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         """Take a snapshot and return. A failure is raised by the next call, or when the `Trainer` ends.
 
+        `wait`, a load, the end of `fit` and a normal exit all wait for the save. Two saves always block: the one before
+        Slurm's automatic requeue, and one to the path of a `.ckpt` file, which it replaces with a folder.
+
         Args:
             checkpoint: The dict that Lightning has put together.
             path: The folder or URL to write.
@@ -74,7 +95,7 @@ class CheckpointIO(plugins.CheckpointIO):
         Raises:
             CheckpointError: A value cannot be stored, or an earlier save has failed.
 
-        Example:
+        Examples:
             >>> trainer.save_checkpoint("last.ckpt")
         """
         if storage_options is not None:
@@ -103,14 +124,17 @@ class CheckpointIO(plugins.CheckpointIO):
         """Read a checkpoint, once the saves in flight are durable.
 
         Args:
-            path: Our folder, or a `.ckpt` file of Lightning's.
+            path: A folder that the plug-in wrote, or a `.ckpt` file of Lightning's.
             map_location: The device of the tensors. By default the CPU.
-            weights_only: For `.ckpt` files, as in `torch.load`. Ours run no code either way.
+            weights_only: For `.ckpt` files, as in `torch.load`. The plug-in's folders run no code either way.
+
+        Returns:
+            The dict that was saved. A dataclass in it comes back as a dict, and so it does from `fabric.load`.
 
         Raises:
             CheckpointError: The checkpoint is missing or damaged, or an earlier save has failed.
 
-        Example:
+        Examples:
             >>> checkpoint = plugin.load_checkpoint("last.ckpt")
         """
         self.wait()
@@ -120,12 +144,12 @@ class CheckpointIO(plugins.CheckpointIO):
         """Delete a checkpoint once the saves that were asked for before are durable. If one fails, it stays.
 
         Args:
-            path: Our folder, or a `.ckpt` file of Lightning's.
+            path: A folder that the plug-in wrote, or a `.ckpt` file of Lightning's.
 
         Raises:
             CheckpointError: An earlier save has failed.
 
-        Example:
+        Examples:
             >>> plugin.remove_checkpoint("epoch=0.ckpt")
         """
         path = self._settle(path)
@@ -137,7 +161,7 @@ class CheckpointIO(plugins.CheckpointIO):
         Raises:
             CheckpointError: A save has failed.
 
-        Example:
+        Examples:
             >>> plugin.wait()
         """
         self._session.wait()

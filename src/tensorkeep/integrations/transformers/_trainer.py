@@ -21,14 +21,29 @@ _LEFT_TO_TRANSFORMERS = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM,
 class CheckpointMixin(Resuming, Saving):
     """Gives a subclass of `transformers.Trainer` the checkpoints of tensorkeep's `Trainer`. List it first.
 
-    Call the trainer from one thread, and on every rank.
+    Call the trainer from one thread, and on every rank. `Trainer` describes the checkpoints.
+
+    If your trainer overrides one of these methods, it still runs, at a cost:
+
+    - `_save_checkpoint`: training waits for each save. If the class comes after the mixin, it also writes the weights
+      itself, so they are stored twice.
+    - `save_model` or `_save`: it writes the weights itself while training waits, so they are stored twice.
+      `self._get_output_dir(trial)` leads to the folder that is being built.
+    - `_save_optimizer_and_scheduler`, in a class after the mixin: the optimizer is also written to `optimizer.pt`
+      while training waits.
+    - `_load_from_checkpoint`: it finds the weights loaded. The resume then reads them again, which undoes any change.
+    - `get_train_dataloader`: it should return `self.accelerator.prepare(loader)`. With any other loader, a resume
+      skips through the batches, and warns that it is not exact.
+
+    For an exact resume, `get_resumed_dataloader` skips no batches, and `get_eval_dataloader` gives a position to
+    loaders with persistent workers.
 
     Args:
         *args: As for the trainer that this is mixed into.
         rescue: When `train` fails, or a rank dies or is stuck at SIGTERM, save the last finished step from memory.
         **kwargs: As for that trainer.
 
-    Example:
+    Examples:
         >>> class MyTrainer(CheckpointMixin, SFTTrainer):
         ...     pass
         >>> MyTrainer(model, args=args, train_dataset=data).train(resume_from_checkpoint=True)
@@ -50,9 +65,14 @@ class CheckpointMixin(Resuming, Saving):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train, with saves in the background. The last one is durable when this returns or raises.
 
+        On SIGTERM or SIGUSR1, the step finishes, along with its evaluation if one is due, and all ranks save it.
+        Several ranks may take a few more steps to agree. This takes the place of `enable_jit_checkpoint`. With
+        `save_strategy="no"`, signals are handled only if that option is set.
+
         Args:
-            resume_from_checkpoint: A folder of this trainer's or the stock one's. With `True`, the whole checkpoint
-                of `output_dir` that has the highest step.
+            resume_from_checkpoint: `True` takes the checkpoint of `output_dir` with the highest step. It passes over
+                those that are incomplete, damaged or have NaN, with a warning. If you name a folder, no other is
+                tried. The folder may be the stock `Trainer`'s. A run that has reached `max_steps` takes no more steps.
             *args: As for the trainer that this is mixed into.
             **kwargs: Likewise, such as `trial` and `ignore_keys_for_eval`.
 
@@ -66,7 +86,7 @@ class CheckpointMixin(Resuming, Saving):
             MismatchError: The checkpoint does not fit the model or the optimizer.
             CheckpointError: A save has failed.
 
-        Example:
+        Examples:
             >>> trainer.train(resume_from_checkpoint=True)
         """
         if self._is_left_to_transformers():
@@ -96,14 +116,24 @@ class CheckpointMixin(Resuming, Saving):
 class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
     """A `transformers.Trainer` whose checkpoints are saved in the background, appear whole, and resume bit for bit.
 
-    Each `checkpoint-N` is a tensorkeep checkpoint that `from_pretrained` opens too. SIGTERM leads to a last save.
+    Each `checkpoint-N` is a tensorkeep checkpoint with the entries `model`, `optimizer`, `scheduler` and `scaler`, and
+    the position in the data. The trainer's own code writes the config, the tokenizer and `trainer_state.json` beside
+    it. `model.safetensors` or `adapter_model.safetensors` is a hard link to one of the checkpoint's files, or a copy
+    on a file system without hard links. A callback's `on_save` finds the folder complete.
+
+    `save_total_limit` counts only complete checkpoints, and also spares the newest one without NaN in its parameters.
+    A second trainer that saves to the same `output_dir` gets an error. `tk.restore`, `tk.load` and `tk.export` take
+    either one `checkpoint-N` or the `output_dir`, for its highest step. They do not pass over a damaged one.
+
+    Under DDP, rank 0 writes the weights, and all ranks share the rest of the writing. Under FSDP2, each rank writes its
+    own shards of the optimizer. With `FULL_STATE_DICT`, an adapter is stored twice: whole, and in shards.
 
     Args:
         *args: As for `transformers.Trainer`.
         rescue: When `train` fails, or a rank dies or is stuck at SIGTERM, save the last finished step from memory.
         **kwargs: As for `transformers.Trainer`, such as `model`, `args`, `train_dataset` and `callbacks`.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(model, TrainingArguments("run", save_steps=100), train_dataset=data)
         >>> trainer.train(resume_from_checkpoint=True)
     """
