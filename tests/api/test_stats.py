@@ -127,6 +127,15 @@ def test_what_best_would_not_keep_is_dropped_in_silence(root, metrics):
         assert ckpt.maybe_save(1, metrics=metrics) is None
 
 
+@pytest.mark.parametrize(("mode", "worst"), [("min", float("inf")), ("max", -float("inf"))])
+def test_a_metric_that_starts_as_infinity_and_changes_only_at_saves_gets_no_warning(root, mode, worst):
+    with tk.Checkpointer(root, weights(), every=2, keep=tk.Best("loss", mode)) as ckpt:
+        for step, loss in enumerate([worst, 1, 1, 2, 2], 1):
+            ckpt.maybe_save(step, metrics={"loss": loss})
+        with pytest.warns(tk.CheckpointWarning, match="inf"):
+            ckpt.maybe_save(5, metrics={"loss": -worst})
+
+
 def test_without_best_nothing_is_said(root):
     with tk.Checkpointer(root, weights(), every=100, keep=2) as ckpt:
         assert ckpt.maybe_save(1, metrics={"loss": 0.1}) is None

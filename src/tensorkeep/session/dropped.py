@@ -36,7 +36,8 @@ class DroppedMetrics:
                 continue
             if (number := _at_hand(value)) is None:
                 return self._warn(step, rule, f"{rule.metric}, which {rule} may have kept")
-            if math.isnan(score := sign * number) or score in scores:
+            # The worst infinity is what scripts pass until their first validation.
+            if math.isnan(score := sign * number) or score == math.inf or score in scores:
                 continue
             if len(scores) < rule.n or score < scores[-1]:
                 return self._warn(step, rule, f"{rule.metric}={number:g}, which {rule} would have kept")
