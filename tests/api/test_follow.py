@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+import warnings
 from contextlib import closing
 from datetime import timedelta
 from unittest import mock
@@ -215,6 +216,40 @@ def test_after_a_break_it_is_held_until_it_is_dropped(root):
     assert descriptors(root)
     del checkpoint
     assert not descriptors(root)
+
+
+@needs_proc
+def test_a_fork_holds_nothing_and_reads_by_name(root):
+    checkpoint = next(tk.follow(fill(root, [1])))
+    assert checkpoint["w"][0] == 1
+    assert in_child(lambda: (descriptors(root), weight_of(checkpoint))) == ([], 1)
+    shutil.rmtree(root)
+    assert weight_of(checkpoint) == 1
+
+
+@pytest.mark.parametrize(("dtype", "is_frozen"), [(torch.float32, True), (torch.half, False), (torch.half, True)])
+def test_what_matters_only_to_training_is_warned_of_only_with_an_optimizer(root, dtype, is_frozen):
+    def state(dtype=torch.float32, is_frozen=False):
+        model = torch.nn.Linear(2, 2, dtype=dtype).requires_grad_(not is_frozen)
+        return {"model": model, "optim": torch.optim.SGD(model.parameters())}
+
+    tk.save(state(), root)
+    checkpoint, live = next(tk.follow(root)), state(dtype, is_frozen)
+    assert sorted(tk.restore({"model": live["model"]}, checkpoint).inexact) == ["model/bias", "model/weight"]
+    with pytest.warns(tk.CheckpointWarning, match="cannot continue bit for bit"):
+        tk.restore(live, checkpoint)
+
+
+def test_an_evaluator_is_told_once_of_values_that_are_not_the_runs(root):
+    state = {"w": weights(size=1 << 16)["w"].requires_grad_(False)}
+    for step in (1, 2):
+        tk.save(weights(step, size=1 << 16), root / f"checkpoint_{step}", codecs={"w": "float16"})
+    checkpoints = [next(tk.follow(root / f"checkpoint_{step}")) for step in (1, 2)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for checkpoint in checkpoints:
+            tk.restore(state, checkpoint)
+    assert ["lossy codec float16" in str(warning.message) for warning in caught] == [True]
 
 
 def test_it_can_be_sent_to_another_process(root):

@@ -35,6 +35,9 @@ def follow(
     since its `path` leads only to the folder. In a bucket, on NFS and in another process nothing holds it, and reading
     one that has been pruned raises `CorruptError`.
 
+    A `tk.restore` without an optimizer is taken for an evaluation. What matters only to training, such as frozen
+    parameters or a narrower dtype, is then listed in `inexact` without a warning.
+
     Each process follows on its own, so two ranks may get different checkpoints. Follow on one rank, and either restore
     with `group="self"` or send the others the `path`.
 

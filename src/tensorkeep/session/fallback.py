@@ -12,11 +12,11 @@ from tensorkeep.ranks.group import Ranks
 from tensorkeep.run.choose import Chooser, Mirror, Which, warn_of, warn_of_none
 from tensorkeep.run.history import History, Record
 from tensorkeep.runtime import interrupts, log
+from tensorkeep.session.pinned import Pinned
 from tensorkeep.session.reader import CheckpointReader, ForeignReader, choose, nothing_at
 from tensorkeep.session.tracker import wait_for_loose_saves
-from tensorkeep.state import advice
+from tensorkeep.state import advice, survey
 from tensorkeep.state.report import Report
-from tensorkeep.state.survey import check_state
 from tensorkeep.storage.place import Place
 
 _OVERWRITTEN = "The live state is partly overwritten, and so undefined: restore another checkpoint or build it anew."
@@ -72,7 +72,7 @@ def restore(
     mirrors: Sequence[Mirror] = (),
 ) -> tuple[Outcome | None, History]:
     """Also returns what the leader has seen of the root."""
-    check_state(state)
+    survey.check_state(state)
     started = time.perf_counter()
     chooser, job = Chooser(place.store, which, mirrors), Restore(state, options, exchange)
     try:
@@ -94,17 +94,26 @@ def restore(
     seconds = time.perf_counter() - started
     log.logger.info("Restored %s: %s, blocked %.2f s", reader.path, log.size_text(job.size), seconds)
     if report.inexact:
-        reasons: dict[str, list[str]] = {}
-        for path, why in report.inexact.items():
-            reasons.setdefault(why, []).append(path)
-        lines = "; ".join(f"{log.some(paths, 3)}: {why.rstrip('.')}" for why, paths in reasons.items())
-        log.warn(f"The run cannot continue bit for bit from {reader.path}. {lines}.")
+        _warn_of_inexact(report, reader.path, isinstance(place.store, Pinned) and not survey.optimizers(state))
     if report.replaced:
         log.warn(advice.replaced(reader.path, report.replaced))
     if report.changed:
         changes = [f"{path} {how}" for path, how in report.changed.items()]
         log.warn(f"The configuration has changed since {reader.path}, and the live one is kept: {log.some(changes)}.")
     return Outcome(reader, report), chooser.history
+
+
+def _warn_of_inexact(report: Report, location: str, is_evaluator: bool) -> None:
+    reasons: dict[str, list[str]] = {}
+    for path, why in report.inexact.items():
+        if not (is_evaluator and why in report.for_training):
+            reasons.setdefault(why, []).append(path)
+    if lines := "; ".join(f"{log.some(paths, 3)}: {why.rstrip('.')}" for why, paths in reasons.items()):
+        if is_evaluator:
+            # Without the location, so that Python shows it once and not for each checkpoint.
+            log.warn(f"These values from tk.follow are not exactly those of the run. {lines}.")
+        else:
+            log.warn(f"The run cannot continue bit for bit from {location}. {lines}.")
 
 
 @interrupts.held()

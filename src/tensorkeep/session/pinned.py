@@ -13,7 +13,7 @@ from tensorkeep.format import manifest
 from tensorkeep.format.manifest import Manifest
 from tensorkeep.run import history, stored
 from tensorkeep.run.open_files import OpenFiles, files_of
-from tensorkeep.runtime import descriptors, log, threads
+from tensorkeep.runtime import descriptors, forks, log, threads
 from tensorkeep.runtime.caching import cached_property
 from tensorkeep.session.reader import CheckpointReader
 from tensorkeep.storage.local import LocalStore
@@ -41,7 +41,7 @@ class _Lease:
 
 
 class Pinned(SourceProvider):
-    """A `Readable` that any thread may use. A copy, as in another process, holds nothing.
+    """A `Readable` that any thread may use. A copy, as in another process or a fork, holds nothing.
 
     Between `hold` and `release` it reads through open files on a disk, and under a lease on a peer. Otherwise it
     reads by name, which cannot lead to another checkpoint's bytes, since each name starts with the attempt.
@@ -64,6 +64,7 @@ class Pinned(SourceProvider):
                 self._lease = _Lease(store, attempt)
             elif isinstance(store, LocalStore):
                 self._files = _open(store, files_of(store.list().files, attempt))
+                _on_disk.add(self)
             lack = stored.lack(self._files or store, self._manifest, self._sizes())
         except (NotFoundError, CorruptError) as error:
             lack = str(error)
@@ -118,6 +119,16 @@ class Pinned(SourceProvider):
 
     def source(self, described: Manifest) -> Source:
         return NativeSource(self, described) if self._files else CheckpointReader(self._store, described).open()
+
+
+_on_disk: weakref.WeakSet[Pinned] = weakref.WeakSet()
+
+
+@forks.in_child
+def _release_in_child() -> None:
+    # A loader's workers would keep a pruned checkpoint on the disk, and a reader would move its parent's offsets.
+    for pinned in _on_disk:
+        pinned.release()
 
 
 def _open(store: LocalStore, names: list[str]) -> OpenFiles | None:

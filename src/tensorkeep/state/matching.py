@@ -303,11 +303,13 @@ class Matching:
             return False
         return self.resizing.allows(live, keys)
 
-    def note(self, keys: Keys, why: str) -> None:
+    def note(self, keys: Keys, why: str, *, for_training: bool = False) -> None:
         """Add a reason why the run cannot go on bit for bit."""
         before = self.report.inexact.setdefault(path := paths.join(keys), why)
         if why not in before:
             self.report.inexact[path] = f"{before}; {why}"
+        if for_training and (before == why or before in self.report.for_training):
+            self.report.for_training.add(self.report.inexact[path])
 
     def note_frozen(self, live: Any, stored: Any, keys: Keys) -> None:
         """A restore leaves `requires_grad` to the script, since the optimizer and DDP were built for it."""
@@ -315,12 +317,13 @@ class Matching:
         was = first.requires_grad if first else None
         if was is not None and isinstance(live, torch.nn.Parameter) and live.requires_grad != was:
             change = "trained at the save and is frozen now" if was else "frozen at the save and is not now"
-            self.note(keys, f"was {change}. To go on as before, call requires_grad_({was}) on it before the restore")
+            why = f"was {change}. To go on as before, call requires_grad_({was}) on it before the restore"
+            self.note(keys, why, for_training=True)
 
     def note_conversion(self, stored: Stored, dtype: torch.dtype, keys: Keys) -> None:
         old, new = torch.finfo(stored.dtype), torch.finfo(dtype)
         if new.eps > old.eps or new.max < old.max or new.tiny > old.tiny:
-            self.note(keys, f"narrowed from {stored.dtype} to {dtype}")
+            self.note(keys, f"narrowed from {stored.dtype} to {dtype}", for_training=True)
 
     def note_origin(self, stored: Stored, keys: Keys) -> None:
         if self.resized and stored.rank is not None:

@@ -23,6 +23,8 @@ class Report:
     # By path: why the run cannot go on bit for bit, and what cannot be restored at all.
     inexact: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    # Those reasons in `inexact` that matter only if training goes on.
+    for_training: set[str] = field(default_factory=set)
     # The problems that are just another number of rows.
     other_rows: list[str] = field(default_factory=list)
     # By the pattern that would keep it: a setting that the script has given, and the stored one that replaces it.

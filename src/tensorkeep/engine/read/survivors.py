@@ -41,6 +41,7 @@ class Survivors:
         report.inexact[generators] = (
             f"{lost}, which gets new generators, and a survivor's version of whatever else was its own"
         )
+        report.for_training.add(report.inexact[generators])
         for path in loaders:
             own = f"; {report.inexact[path]}" if path in report.inexact else ""
             report.inexact[path] = f"{lost}, whose position follows from a survivor's{own}"
