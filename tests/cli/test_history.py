@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rich.cells import cell_len
 from torch import nn
 
 import tensorkeep as tk
@@ -75,6 +76,7 @@ def test_it_tells_when_and_where_a_run_blew_up(diverged, root, run):
         wanted = checkpoint["model/9.weight"].double().norm().item()
         assert norm == (pytest.approx(wanted, rel=1e-12) if math.isfinite(wanted) else None)
     assert list(norms(run("history", root, "--json", "--only", "model/3.*"))) == ["model/3.weight"]
+    assert "No tensor that was read has" in run("history", root, "--only", "model/3.*").out
     assert run("history", root, "--only", "modle").code == 2
 
 
@@ -199,6 +201,21 @@ def test_a_spike_shows_among_more_checkpoints_than_columns(root, run, monkeypatc
     result = run("history", root)
     assert len(row(result, "w")) <= 80 and row(result, "w").split()[1].strip("▁") == "█"
     assert "checkpoints to a column" in result.out
+
+
+def test_long_names_stay_whole_and_push_no_row_past_the_terminals_edge(root, run, monkeypatch):
+    names = ["w", "transformer.layers.11.self_attn.out_proj.weight", "\u65e5" * 20, "[/b]" + "\x1b" * 9]
+    for step in range(1, 31):
+        state = {name: torch.full((2, 2), step**5 / 7 if step < 30 else math.nan) for name in names}
+        tk.save(state, root / f"checkpoint_{step}000", step=1000 * step)
+    shown = ["w", names[1], names[2], r"[\/b]" + r"\x1b" * 9]
+    for columns in (80, 100, 130, 200):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        table = run("history", root).out.split("\n\n")[1].splitlines()
+        assert max(map(cell_len, table)) <= columns
+        assert sum(line.split()[0] in shown for line in table) == 4
+        assert len({cell_len(line[: line.index("!")]) for line in table if "NaN at step 30000" in line}) == 1
+    assert len(table) == 5
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -64,10 +64,15 @@ def as_json(value: object) -> None:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Nothing is cut or wrapped, so that a path can be copied and a line found with grep."""
-    cells = [[plain(cell) for cell in row] for row in (titles, *rows)]
+    for line in aligned((titles, *rows)):
+        print(line)
+
+
+def aligned(rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip())
+        yield "  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip()
 
 
 @contextmanager

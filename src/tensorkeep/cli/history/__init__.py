@@ -59,7 +59,7 @@ def history(
     if json:
         output.as_json(report.data(timeline))
     elif timeline.points:
-        report.say(timeline)
+        report.say(timeline, is_whole=not only)
     if plot and timeline.points:
         picture.draw(timeline, plot)
     raise typer.Exit(1 if is_damaged or not was_read else 0)

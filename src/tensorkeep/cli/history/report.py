@@ -2,18 +2,23 @@
 
 import math
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+from rich.cells import cell_len
 
 from tensorkeep.cli import output
 from tensorkeep.cli.history.sparkline import ABSENT, FAULT, sparkline
 from tensorkeep.cli.history.timeline import Fault, Point, Series, Timeline, first_fault, highlights
 from tensorkeep.runtime import log
 
-_NARROWEST, _WIDEST = 24, 60
+# The columns of a sparkline: the fewest, those that a name must leave it, and the most.
+_NARROWEST, _USUAL, _WIDEST = 8, 24, 60
 
 
-def say(timeline: Timeline) -> None:
+def say(timeline: Timeline, is_whole: bool) -> None:
+    """`is_whole` is whether all tensors were asked for."""
     points, ranked, metrics = timeline.points, timeline.ranked(), list(timeline.metrics.values())
     sections = ({"metrics": metrics} if metrics else {}) | highlights(ranked)
     rows: list[list[Any]] = []
@@ -21,22 +26,34 @@ def say(timeline: Timeline) -> None:
         more = ["", ""] if shown is metrics else ["moved", "most at"]
         rows += [[""] * 7, [title, "" if shown is metrics else "norm", "first", "last", *more, ""]]
         rows += [_row(series, points, is_norm=shown is not metrics) for series in shown]
-    others = sum(max(len(row[at]) for row in rows) + 2 for at in (0, 2, 3, 4, 5, 6)) if rows else 0
-    width = min(max(shutil.get_terminal_size((160, 0)).columns - others, _NARROWEST), _WIDEST)
-    rows = [[sparkline(cell, width) if isinstance(cell, list) else cell for cell in row] for row in rows]
     output.say(f"{timeline.root}: {span(points)}")
-    if rows:
-        output.table(rows[0], rows[1:])
+    width, drawn = _table(rows, len(points)) if rows else (len(points), "")
     print()
-    drawn = "".join(row[1] for row in rows)
     legend = [f"{mark} {what}" for mark, what in ((FAULT, "NaN or infinity"), (ABSENT, "no value")) if mark in drawn]
     legend += [f"up to {math.ceil(len(points) / width)} checkpoints to a column"] * (len(points) > width)
     moved = sum(series.movement > 0 for series in ranked)
     output.say(
         f"The norms of {moved} of {len(ranked)} floating tensors moved." + f" ({'; '.join(legend)})" * bool(legend)
     )
-    for line in findings(timeline, ranked):
+    for line in findings(timeline, ranked, is_whole):
         output.say(line)
+
+
+def _table(rows: list[list[Any]], count: int) -> tuple[int, str]:
+    """Returns the width of the sparklines, and all their characters.
+
+    A name that leaves too little room for the rest of its row gets a line of its own, so that it can still be copied.
+    """
+    names = [output.plain(row[0]) for row in rows]
+    figures = sum(max(cell_len(output.plain(row[at])) for row in rows) + 2 for at in range(2, 7))
+    room = shutil.get_terminal_size((sys.maxsize, 0)).columns - figures - 2
+    longest = max((size for size in map(cell_len, names) if size + max(min(count, _USUAL), 4) <= room), default=0)
+    width = min(max(room - longest, _NARROWEST), _WIDEST)
+    cells = [[sparkline(cell, width) if isinstance(cell, list) else cell for cell in row[1:]] for row in rows]
+    lines = output.aligned([name * (cell_len(name) <= longest), *row] for name, row in zip(names, cells, strict=True))
+    for name, line in zip(names, lines, strict=True):
+        print(line if cell_len(name) <= longest else f"{name}\n{line}")
+    return width, "".join(row[0] for row in cells)
 
 
 def span(points: list[Point]) -> str:
@@ -62,7 +79,7 @@ def factor(powers: float) -> str:
     return f"{10**powers:.3g}x" if powers > 0.3 else f"{100 * math.expm1(powers * math.log(10)):.3g}%"
 
 
-def findings(timeline: Timeline, ranked: list[Series]) -> Iterator[str]:
+def findings(timeline: Timeline, ranked: list[Series], is_whole: bool) -> Iterator[str]:
     points = timeline.points
     if masks := [series.name for series in ranked if series.allowed]:
         yield f"Infinities that were there from the start, as a mask's are, do not count: {log.some(masks, 3)}."
@@ -70,7 +87,8 @@ def findings(timeline: Timeline, ranked: list[Series]) -> Iterator[str]:
         names = log.some([series.name for series in fault.series], 3)
         yield f"The first NaN or infinity in a metric is at {points[fault.at].name}: {names}."
     if not (fault := first_fault(ranked)):
-        yield f"No tensor{' that was read' * any(point.problem for point in points)} has a NaN or an infinity."
+        is_partial = not is_whole or any(point.problem for point in points)
+        yield f"No tensor{' that was read' * is_partial} has a NaN or an infinity."
         return
     names = log.some([series.name for series in fault.series], 3)
     yield f"The first NaN or infinity in a tensor is at {points[fault.at].name}: {names}."
