@@ -253,16 +253,55 @@ def test_the_commands_result_restores_verifies_and_exports(trained, root, run, t
     assert_same(load_file(exported), dict(wanted))
 
 
+def test_the_mean_knows_which_parameters_were_trained(saved, run, tmp_path):
+    def tuned(value):
+        model = make_state(0)["model"].requires_grad_(False)
+        nn.init.constant_(model[4].bias.requires_grad_(), value)
+        return model
+
+    places = saved({"model": tuned(1)}, {"model": tuned(2)})
+    assert run("average", *(place.path for place in places), tmp_path / "mean").code == 0
+    # A `Trainable` skips the weights that are frozen in it, unless they were trained.
+    model = tuned(0).requires_grad_(False)
+    with pytest.warns(tk.CheckpointWarning, match="requires_grad_"):
+        tk.restore({"model": tk.Trainable(model)}, tmp_path / "mean")
+    assert model[4].bias.tolist() == [1.5, 1.5]
+
+
+def test_a_checkpoint_that_is_named_twice_counts_twice_with_a_warning(root):
+    fill(root, [1, 4])
+    with pytest.warns(tk.CheckpointWarning, match="more than once.*checkpoint_4"):
+        assert tk.average([*tk.checkpoints(root), root])["w"].tolist() == [3] * 8
+
+
 def test_the_command_replaces_nothing_without_force(root, run, tmp_path):
     first, second, third = (fill(root, [1, 2, 3]) / f"checkpoint_{step}" for step in (1, 2, 3))
+    other = tk.save(tk.load(third), tmp_path / "other").path
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/a.txt").write_text("mine")
     before = contents(tmp_path)
-    forgotten = run("average", first, second, third)
+    forgotten = run("average", first, second, other)
     assert forgotten.code == 1 and "--force" in forgotten.err
     for target in (root, tmp_path / "notes", tmp_path / "notes/a.txt"):
         assert run("average", first, second, target, "--force").code == 1
     assert contents(tmp_path) == before
-    assert run("average", first, second, second, "--force").code == 0
-    assert tk.load(second)["w"].tolist() == [1.5] * 8
+    assert run("average", first, other, other, "--force").code == 0
+    assert tk.load(other)["w"].tolist() == [2] * 8
     assert "The only SRC" in run("average", root, tmp_path / "one").err
+
+
+def test_a_mean_is_never_resumed_from_or_pruned_as_part_of_a_run(root, run, tmp_path):
+    first, second = (fill(root, [1, 2]) / f"checkpoint_{step}" for step in (1, 2))
+    other = tk.save(tk.load(second), tmp_path / "other").path
+    before = contents(tmp_path)
+    for target in (root / "checkpoint_3", f"{root}/checkpoint_3/", second, second / "mean", f"{other}/mean"):
+        for force in ([], ["--force"]):
+            result = run("average", first, other, target, *force)
+            assert result.code == 2 and "Choose another" in result.err
+    assert contents(tmp_path) == before
+    state = {"w": torch.zeros(8)}
+    with tk.Checkpointer(root, state, keep=1) as ckpt:
+        assert run("average", first, second, root / "mean").code == 0
+        assert ckpt.restore().checkpoint.path == str(second)
+        ckpt.save(3)
+    assert not first.exists() and tk.load(root / "mean")["w"].tolist() == [1.5] * 8

@@ -239,7 +239,7 @@ def load(
         source, selection = reader.open(), options.selection()
         stored, _ = selection.apply(all_values(source))
         selection.check_used(reader.path, " tk.open(path).keys() lists its paths.")
-        warn_of_shards(stored, reader.path, "loaded")
+        warn_of_shards(stored, reader.path)
         loaded: dict[Any, Any] = restoring.load(source, stored, allocate.device_of(map_location) or allocate.CPU)
         observer.current.restored(place.spelling, reader, {})
         return loaded

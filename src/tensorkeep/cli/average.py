@@ -14,7 +14,7 @@ def average(
     sources: Annotated[
         list[str], typer.Argument(metavar="SRC...", help="Checkpoints of any tool. A root stands for its newest.")
     ],
-    destination: Annotated[str, typer.Argument(metavar="DST", help="The folder or URL of the new checkpoint.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="A folder or URL, not called checkpoint_<step>.")],
     only: output.OnlyOption = None,
     force: ForceOption = False,
     json: output.JsonOption = False,

@@ -12,6 +12,10 @@ from tensorkeep.format.composite import Composite
 from tensorkeep.format.tree import OnDemand, Read, Stored, Tree
 
 
+class _Parameter(OnDemand, torch.nn.Parameter):
+    """It is stored with its `requires_grad`, by which an export and a `Trainable` know what was trained."""
+
+
 def reads(stored: Stored, dtype: torch.dtype, start: int, into: memoryview) -> Iterator[Read]:
     """What fills `into` with the bytes that `stored` has as `dtype`, from byte `start` on."""
     flat, first, at = torch.frombuffer(into, dtype=dtype), start // dtype.itemsize, 0
@@ -35,7 +39,9 @@ def state(source: Source, advance: Callable[[int], None]) -> Tree:
 
     @cache
     def tensor(stored: Stored) -> OnDemand:
-        made = torch.empty(stored.shape, dtype=stored.dtype, device="meta").as_subclass(OnDemand)
+        kind = OnDemand if stored.requires_grad is None else _Parameter
+        made = torch.empty(stored.shape, dtype=stored.dtype, device="meta").as_subclass(kind)
+        made.requires_grad_(bool(stored.requires_grad) and (made.is_floating_point() or made.is_complex()))
         made.fetch = partial(fetch, stored)
         return made
 

@@ -41,17 +41,18 @@ def all_values(trees: Trees) -> Tree:
     return merge.union(trees.tree(), trees.per_rank, lambda: map(trees.tree, range(1, trees.ranks)))
 
 
-def warn_of_shards(stored: Tree, location: str, verb: str) -> None:
+def warn_of_shards(stored: Tree, location: str) -> None:
     """For a caller that gives `stored` out as if it were whole."""
     if own := [paths.join(keys) for keys, leaf in tree.leaves(stored) if may_be_a_shard(leaf, keys)]:
         log.warn(
-            f"These differed between the ranks that saved {location}, and only the first rank's are {verb}: "
+            f"These differed between the ranks that saved {location}, and only the first rank's are loaded: "
             f"{log.some(own)}. If each rank has a part of one tensor, save it as tk.Sharded to get the whole."
         )
 
 
-def warn_of_first_values(stored: Tree, per_rank: Sequence[str]) -> None:
-    """For a caller that writes `stored` anew, without the other ranks' values."""
-    own = [paths.join(k) for k, leaf in tree.leaves(stored) if any(s.rank is not None for s in tree.handles(leaf))]
-    if own := own + [path for path in per_rank if tree.find(stored, paths.split(path))]:
-        log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(own, 5)}.")
+def warn_of_first_values(stored: Tree, per_rank: Sequence[str], *others: Tree) -> None:
+    """For a caller that makes new values of `stored` and the tensors of `others`, without the other ranks' values."""
+    leaves = (found for one in (stored, *others) for found in tree.leaves(one))
+    own = {paths.join(keys): None for keys, leaf in leaves if any(s.rank is not None for s in tree.handles(leaf))}
+    if found := [*own, *(path for path in per_rank if tree.find(stored, paths.split(path)))]:
+        log.warn(f"These differed between the ranks, and each key has the first one's value: {log.some(found, 5)}.")

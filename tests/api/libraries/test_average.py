@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorkeep as tk
 from tests.api.test_average import expected
@@ -17,6 +18,7 @@ from tests.launch import launch, outcome
 from tests.minio import minio, s3_root  # noqa: F401
 from tests.peers.conftest import serve  # noqa: F401
 from tests.roots import fill
+from tests.state.subclasses import Scaled
 from tests.training import assert_same
 
 # ruff: noqa: F811
@@ -34,6 +36,9 @@ def save_sharded(folder):
         model = fully_shard(net(step), mesh=init_device_mesh("cpu", (2,)))
         own = torch.full((4,), math.nan if (step, dist.get_rank()) == (2, 1) else float(step))
         tk.save({"model": model, "stats": tk.PerRank(own)}, folder / f"run/checkpoint_{step}", step=step)
+    like = distribute_tensor(torch.zeros(4, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+    part = Scaled(torch.ones(2, 3, dtype=torch.int8), torch.tensor(1.0 + dist.get_rank()))
+    tk.save({"codes": DTensor(part, like._spec, requires_grad=False), "w": torch.ones(2)}, folder / "scaled")
 
 
 def test_checkpoints_of_two_ranks_go_with_one_of_a_single_rank(tmp_path, root, run):
@@ -42,11 +47,17 @@ def test_checkpoints_of_two_ranks_go_with_one_of_a_single_rank(tmp_path, root, r
     places = [tk.save({"model": net(0)}, tmp_path / "alone"), *tk.checkpoints(root)]
     wanted = expected([net(seed).state_dict() for seed in range(3)])
     assert_same(tk.average(places, only="model")["model"], wanted)
-    with pytest.warns(tk.CheckpointWarning, match="only the first rank's are averaged: stats"):
-        assert tk.average(places[1:])["stats"].tolist() == [1.5] * 4
+    alone = tk.save({"stats": torch.full((4,), 4.0)}, tmp_path / "stats")
+    for last, mean in ((places[2], 1.5), (alone, 2.5)):
+        with pytest.warns(tk.CheckpointWarning, match=r"differed between the ranks.*: stats\.") as caught:
+            assert tk.average([places[1], last], only="stats")["stats"].tolist() == [mean] * 4
+        with warnings.catch_warnings(action="always"):
+            result = run("average", places[1].path, last.path, tmp_path / str(mean), "--only", "stats")
+        assert (result.code, result.err) == (0, f"warning: {caught[0].message}\n")
     with warnings.catch_warnings(action="always"):
-        result = run("average", *(place.path for place in places[1:]), tmp_path / "mean")
-    assert result.code == 0 and "differed between the ranks" in result.err
+        result = run("average", tmp_path / "scaled", tmp_path / "mean")
+    assert result.code == 1 and "scales of its own for codes" in result.err and not (tmp_path / "mean").exists()
+    assert run("average", tmp_path / "scaled", tmp_path / "mean", "--only", "w").code == 0
     found = run("history", root, "--json").data
     assert found["first_nonfinite"]["tensors"]["names"] == ["stats"]
     norms = next(tensor["norms"] for tensor in found["tensors"] if tensor["path"] == "model/0.weight")
@@ -125,3 +136,21 @@ def test_a_trainers_folder_has_a_history_and_a_mean_that_from_pretrained_opens(r
     assert run("average", *places, tmp_path / "mean").code == 0
     folder = tk.export(tmp_path / "mean", tmp_path / "hf", to="hf")
     assert_same(loaded(kind, folder).state_dict(), expected([loaded(kind, place).state_dict() for place in places]))
+    assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab() == parts.tokenizer().get_vocab()
+    assert run("average", *places, tmp_path / "weights", "--only", "model").code == 0
+    folders = [tk.export(one, tmp_path / str(at), to="hf") for at, one in enumerate((tmp_path / "weights", places[-1]))]
+    ours, theirs = ({file.name: file.read_text() for file in folder.glob("*.json")} for folder in folders)
+    assert ours == theirs and "config.json" in ours
+
+
+def test_the_mean_of_adapters_exports_with_the_weights_that_were_trained_beside_them(tmp_path, run):
+    peft = pytest.importorskip("peft")
+    from tests.integrations.transformers.test_libraries import ADAPTERS, base
+
+    for value in (1, 2):
+        model = ADAPTERS["lora"]()
+        nn.init.constant_(model.transformer.ln_f.bias.requires_grad_(), value)
+        tk.save({"model": tk.Trainable(model)}, tmp_path / str(value))
+    assert run("average", tmp_path / "1", tmp_path / "2", tmp_path / "mean").code == 0
+    model = peft.PeftModel.from_pretrained(base(), tk.export(tmp_path / "mean", tmp_path / "peft", to="peft"))
+    assert set(model.transformer.ln_f.bias.tolist()) == {1.5}

@@ -21,7 +21,7 @@ from tensorkeep.runtime import log
 from tensorkeep.state import quantized
 from tensorkeep.state.kinds import bitsandbytes
 from tensorkeep.state.selection import HOLE, Patterns, Selection
-from tensorkeep.state.trees import all_values
+from tensorkeep.state.trees import all_values, warn_of_first_values
 
 # The elements of a batch. Larger ones keep more requests to a remote store in flight.
 _FEWEST, _MOST = 1 << 20, 1 << 24
@@ -48,6 +48,8 @@ class Mean:
         selection.check_used(self.location, " tk.open(path).keys() lists its paths.")
         self._tensors = [{k: leaf for k, leaf in tree.leaves(stored) if _is_tensor(leaf)} for stored in chosen]
         self._check()
+        # A tensor may have differed between the ranks in an earlier checkpoint only.
+        warn_of_first_values(chosen[-1], sources[-1].per_rank, *chosen[:-1])
         largest = max(
             (math.prod(p.shape) for leaf in self._tensors[-1].values() for p in tree.handles(leaf)), default=0
         )
