@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 import tensorkeep as tk
+from tensorkeep.cli import app
 from tensorkeep.experts import BatchTensorDescriptor, ExpertBackend, load_weights, store_experts
 from tests.training import assert_same, flip, frozen
 
@@ -182,6 +184,11 @@ def test_a_link_that_a_copy_has_made_a_folder_becomes_a_link_again(tmp_path):
     store_experts({"e": learn(backend)}, tmp_path / "new", keep=1)
     assert sorted(os.listdir(tmp_path / "new/e")) == ["checkpoint_1", "checkpoint_last"]
     assert os.readlink(tmp_path / "new/e/checkpoint_last") == "checkpoint_1"
+
+    shutil.copytree(tmp_path / "old", tmp_path / "tagged")
+    assert CliRunner().invoke(app, ["tag", str(tmp_path / "tagged/e"), "0", "first"]).exit_code == 0
+    store_experts({"e": backend}, tmp_path / "tagged")
+    assert os.readlink(tmp_path / "tagged/e/checkpoint_last") == "checkpoint_1"
 
 
 def test_a_checkpoint_of_the_users_under_the_links_name_stays(tmp_path, caplog):

@@ -231,7 +231,7 @@ def _drop_copied_link(root: Readable) -> None:
     if isinstance(root, LocalStore) and not os.path.islink(root.path / _LINK):
         with suppress(CheckpointError):
             copied = history.read_manifest(root.child(_LINK))
-            if any(record.manifest == copied for record in history.scan(root).records):
+            if any(record.manifest.attempt == copied.attempt for record in history.scan(root).records):
                 folder.delete(root.child(_LINK))
 
 

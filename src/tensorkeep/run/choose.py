@@ -153,11 +153,13 @@ class Chooser:
             raise NotFoundError(
                 f"{self._root.location} has no checkpoint with {wanted}. {_choices(which, records)}{orphans}"
             )
-        for copy in reversed(records):
-            if copy.manifest == matches[-1].manifest:
-                if self._untried(copy):
-                    return copy
-                self.passed_over += self.faults(copy)
+        match = matches[-1].manifest
+        copies = [record for record in reversed(records) if record.manifest.attempt == match.attempt]
+        # A copy in another folder may have been tagged on its own.
+        for copy in sorted(copies, key=lambda record: record.manifest.tag != match.tag):
+            if self._untried(copy):
+                return copy
+            self.passed_over += self.faults(copy)
         raise CorruptError(f"{'; '.join(self.passed_over)}.")
 
 

@@ -71,7 +71,8 @@ class Copier:
         if is_link(destination):
             is_same = False
             with suppress(CheckpointError):
-                is_same = history.read_manifest(destination) == wanted
+                there = history.read_manifest(destination)
+                is_same = there.attempt == wanted.attempt and wanted.tag in (None, there.tag)
             files = stored.files(destination, wanted, range(len(wanted.indexes)))[1] if is_same else []
             if is_same and all(file.is_intact(destination) for file in files):
                 return advance(wanted.size)
