@@ -172,10 +172,10 @@ class Attempt:
                 self._check_unchanged(found)
                 if self._draft.file not in found.files and now != data:
                     raise self._overruled(found) from None
-                if replaces is None or now is not None:
+                if now in (replaces, data) or (now is not None and found.is_damaged):
                     raise
-                # The checkpoint that this one was to replace has been pruned.
-                replaces = None
+                # The checkpoint that this one was to replace has been pruned, or has got a tag that came too late.
+                replaces = now
 
     def end(self, *, discard: bool = True) -> None:
         """Delete what has been replaced, or else with `discard` this attempt's files. It may be called again."""
