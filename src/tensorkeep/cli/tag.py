@@ -35,6 +35,8 @@ def tag(
         output.as_json(roots.summary(tagged, store))
     else:
         output.say(f"Tagged {tagged.store(store).location} as {name!r}.")
+    if output.which(name) != name:
+        output.complain(f"note: Pass {f'tag:{name}'!r} to other commands, since its bare name means something else.")
     if newer := [r.folder for r in found.records[found.records.index(record) + 1 :] if r.manifest.tag == name]:
         output.complain(f"note: {newer[-1]} has this tag too. It is newer, so it is the one that the tag picks.")
 
