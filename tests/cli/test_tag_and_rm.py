@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -99,36 +100,53 @@ def test_a_pruner_leaves_a_checkpoint_that_is_being_tagged(run, place):
     assert saved and tags(place) == {1: "slow", 2: None}
 
 
-def test_a_pruner_on_another_node_is_not_taken_for_dead(run, root):
-    def prune(pipe):
+@contextmanager
+def held_on_another_node(work, owner, name):
+    """Locks work between the nodes. `work` stands before its first call of that function until the block ends."""
+
+    def held(pipe):
         with (
             mock.patch("socket.gethostname", lambda: "other"),
-            once_before(folder, "_delete_spares", lambda: (pipe.send("begun"), pipe.recv())),
+            once_before(owner, name, lambda: (pipe.send("begun"), pipe.recv())),
         ):
-            fill(root, [2], keep=1)
+            work()
+        pipe.send("done")
 
-    fill(root, [1])
-    with child(prune) as (_, pipe):
+    with child(held) as (_, pipe):
         assert receive(pipe) == "begun"
+        yield
+        pipe.send("go")
+        assert receive(pipe) == "done"
+
+
+def test_a_pruner_on_another_node_is_not_taken_for_dead(run, root):
+    fill(root, [1])
+    with held_on_another_node(lambda: fill(root, [2], keep=1), folder, "_delete_spares"):
         refused = run("tag", root, 1, "late")
+        tk.save(weights(7), root / "checkpoint_1")
     assert refused.code == 1 and "on other" in refused.err
+    assert tk.load(root, which=1)["w"].tolist() == [7] * 8
 
 
 def test_a_tagger_on_another_node_is_not_taken_for_dead(root):
-    def tag(pipe):
-        with (
-            mock.patch("socket.gethostname", lambda: "other"),
-            once_before(LocalStore, "commit", lambda: (pipe.send("begun"), pipe.recv())),
-        ):
-            pipe.send(tag_directly(root, 1, "slow").tag)
-
     fill(root, [1])
-    with child(tag) as (_, pipe):
-        assert receive(pipe) == "begun"
+    with held_on_another_node(lambda: tag_directly(root, 1, "slow"), LocalStore, "commit"):
         fill(root, [2], keep=1)
-        pipe.send("go")
-        assert receive(pipe) == "slow"
     assert resumed(root, "slow") == 1
+
+
+def test_rm_on_another_node_does_not_take_the_step_that_is_saved_again(run, root):
+    fill(root, [1, 2])
+    with held_on_another_node(lambda: run("rm", root, 1), folder, "_delete_spares"):
+        fill(root, [1], keep=1)
+    assert resumed(root) == 1
+
+
+def test_rm_does_not_take_a_save_on_another_node_for_dead(run, root):
+    fill(root, [1, 2])
+    with held_on_another_node(lambda: fill(root, [1]), LocalStore, "commit"):
+        assert run("rm", root, 1).code == 1
+    assert resumed(root) == 1
 
 
 def tag_directly(root, step, name):
@@ -151,6 +169,24 @@ def test_a_save_of_the_same_step_goes_first_and_loses_no_tag(run, place):
     with once_before(type(place_at(place).store), "announce", lambda: run("tag", place, 1, "kept").code) as codes:
         fill(place, [1])
     assert codes == [0] and resumed(place, "kept") == 1
+
+
+@pytest.mark.server
+def test_a_slow_tag_does_not_stop_a_save_of_the_same_step_in_a_bucket(s3_root):
+    kind, has_looked, may_go, errors = type(place_at(s3_root).store), threading.Event(), threading.Event(), []
+
+    def tag():
+        with pytest.raises(tk.StorageError, match="is being written") as caught:
+            tag_directly(s3_root, 1, "slow")
+        errors.append(caught.value)
+
+    fill(s3_root, [1])
+    with once_before(kind, "commit", lambda: (has_looked.set(), may_go.wait(PATIENCE))):
+        (tagger := threading.Thread(target=tag)).start()
+        assert has_looked.wait(PATIENCE)
+        with once_before(kind, "commit", lambda: (may_go.set(), tagger.join())):
+            fill(s3_root, [{"step": 1, "weight": 5}])
+    assert errors and tk.load(s3_root)["w"].tolist() == [5] * 8
 
 
 def test_each_acknowledged_tag_outlives_a_job_that_prunes_as_fast_as_it_can(run, root):
@@ -212,6 +248,39 @@ def test_a_tag_is_refused_beside_a_job_of_an_older_version(run, root):
     assert refused.code == 1 and "older tensorkeep" in refused.err
     assert run("tag", root, "checkpoint_1", "mine", "--force").code == 0 and tk.open(root).tag == "mine"
     assert run("verify", root).code == 0
+
+
+@pytest.mark.server
+def test_a_tag_in_a_bucket_warns_of_a_job_of_an_older_version(run, s3_root):
+    sample = next((Path(__file__).parents[1] / "released/version-1").rglob("manifest.json")).parent
+    for file in sample.iterdir():
+        place_at(f"{s3_root}/checkpoint_1").store.put(file.name, file.read_bytes())
+    warned = run("tag", s3_root, "checkpoint_1", "mine", "--force")
+    assert (warned.code, tk.open(s3_root).tag) == (0, "mine") and "older tensorkeep" in warned.err
+    assert run("tag", fill(f"{s3_root}-new", [1]), 1, "mine").err == ""
+
+
+@pytest.mark.parametrize("name", ["2", "loss:min", "tag:a", "best", "latest", "two words", "最良"])
+def test_any_text_is_a_tag_and_a_note_says_how_to_ask_for_it(run, root, name):
+    fill(root, [1, {"step": 2, "metrics": {"loss": 0}}, 3])
+    note = run("tag", root, 1, name).err
+    assert bool(note) == (name in ("2", "loss:min", "tag:a")) and resumed(root, name) == 1
+    assert run("rm", root, note.split("'")[1] if note else name, "--force").code == 0 and steps(root) == [2, 3]
+
+
+def test_a_copy_of_a_checkpoint_is_still_known_as_one_after_a_tag(run, root, tmp_path):
+    fill(root, [1])
+    shutil.copytree(root / "checkpoint_1", root / "checkpoint_001")
+    shutil.copytree(root, source := tmp_path / "source", ignore=shutil.ignore_patterns("checkpoint_001"))
+    assert run("tag", root, "checkpoint_001", "a").code == 0
+    assert tk.open(root, which="a").tag == "a"
+
+    (linked := tmp_path / "linked").mkdir(), (linked / "checkpoint_1").symlink_to(root / "checkpoint_001")
+    assert run("copy", source, linked).code == 0 and tags(linked) == {1: "a"}
+
+    flip(file_of(root, "checkpoint_001/*.safetensors"))
+    with pytest.warns(tk.CheckpointWarning, match="passed over"):
+        assert resumed(root, "a") == 1
 
 
 def test_the_mirror_keeps_what_is_tagged_in_the_root_and_the_reverse(run, root, tmp_path):
@@ -276,6 +345,13 @@ def test_rm_takes_a_damaged_manifest_by_force_and_leaves_the_users_files(run, ro
     assert os.listdir(root / "checkpoint_1") == ["eval.json"] and not (root / "checkpoint_2").exists()
 
 
+def test_rm_leaves_a_damaged_step_that_is_saved_again_meanwhile(run, root):
+    flip(fill(root, [1, 2]) / "checkpoint_1/manifest.json")
+    with once_before(folder, "delete", lambda: fill(root, [1])), warnings.catch_warnings(action="ignore"):
+        assert run("rm", root, 1, "--force").code == 1
+    assert resumed(root) == 1
+
+
 def test_rm_beside_a_job_leaves_what_shares_its_files_whole(run, place):
     for step, state in lora(place, 4, keep=3):
         if step == 2:
@@ -295,7 +371,7 @@ def test_rm_of_what_a_save_is_about_to_share_is_refused_on_a_disk_and_harmless_i
 
 def test_rm_leaves_a_checkpoint_that_is_tagged_or_saved_meanwhile(run, root):
     fill(root, [1, 2, 3])
-    with once_before(pruning, "delete", lambda: tag_directly(root, 1, "late")):
+    with once_before(LocalStore, "lock", lambda: tag_directly(root, 1, "late")):
         assert run("rm", root, 1).code == 1
     with stalled_writer(root, 2):
         assert run("rm", root, 2).code == 1

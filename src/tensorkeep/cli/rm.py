@@ -1,5 +1,6 @@
 """`tensorkeep rm`."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from tensorkeep.cli import output, roots
 from tensorkeep.errors import StorageError
 from tensorkeep.run import folder, history, pruning
 from tensorkeep.run.history import History, Record
+from tensorkeep.run.links import is_link
 from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.store import Committable, committable
@@ -33,7 +35,7 @@ def rm(
         if not force:
             raise StorageError(f"{(found.damaged | found.orphans)[name]}. Pass --force to delete it all the same.")
         home = store.child(name)
-        _check_deleted(home, folder.delete(home))
+        _delete_locked(home, lambda: folder.delete(home, if_unreadable=True))
         about = {"path": home.location, "step": history.step_of(name)}
     else:
         record = roots.pick(store, found, which)
@@ -67,7 +69,7 @@ def _delete(store: Committable, found: History, record: Record, force: bool) -> 
                 stack.callback(store.lock())
             except StorageError as error:
                 raise StorageError(f"{record.folder} stays, since it is the last. {error.strerror or error}") from None
-        _check_deleted(home, bool(pruning.delete(store, [record])))
+        _delete_locked(home, lambda: bool(pruning.delete(store, [record])))
 
 
 def _is_last(store: Committable, found: History, record: Record) -> bool:
@@ -76,7 +78,13 @@ def _is_last(store: Committable, found: History, record: Record) -> bool:
     return not any(pruning.are_whole(store, [r]) for r in newer if record.manifest.nan or not r.manifest.nan)
 
 
-def _check_deleted(home: Committable, is_deleted: bool) -> None:
+def _delete_locked(home: Committable, delete: Callable[[], bool]) -> None:
+    with ExitStack() as stack:
+        if not is_link(home):
+            stack.callback(home.remove)
+            # The root's writer takes a draft of another machine for dead, unless its folder is locked.
+            stack.callback(home.lock())
+        is_deleted = delete()
     if not is_deleted:
         raise StorageError(
             f"{home.location} is not deleted, since another process is saving, tagging or pruning it, or just has. "

@@ -24,11 +24,19 @@ def tidying(store: Readable) -> Iterator[None]:
         log.warn(f"Could not tidy {store.location}, so it takes more space than it should: {error}")
 
 
-def delete(store: Committable, attempt: str | None = None, spare: Container[str] = (), tag: str | None = None) -> bool:
+def delete(
+    store: Committable,
+    attempt: str | None = None,
+    spare: Container[str] = (),
+    tag: str | None = None,
+    *,
+    if_unreadable: bool = False,
+) -> bool:
     """Delete the checkpoint, if it is still `attempt`'s and nobody is saving there. Returns whether that was so.
 
     `tag` is the one that it was known to have: if it has been given another since, it stays.
-    Without `attempt`, whatever the folder holds goes. The files of an attempt in `spare` stay, for a later `sweep`.
+    Without `attempt`, whatever the folder holds goes; with `if_unreadable`, only while it has no sound manifest.
+    The files of an attempt in `spare` stay, for a later `sweep`.
     """
     if os.path.islink(store.location):
         # What a user has linked into the root belongs to another run, or to an archive.
@@ -39,7 +47,7 @@ def delete(store: Committable, attempt: str | None = None, spare: Container[str]
         found = Contents(store, [own.name])
         is_other = found.checkpoint.attempt not in own.attempts if found.checkpoint else attempt is not None
         is_retagged = attempt is not None and found.checkpoint is not None and found.checkpoint.tag != tag
-        if is_other or is_retagged or found.live("save", "unknown"):
+        if is_other or is_retagged or (if_unreadable and found.checkpoint) or found.live("save", "unknown"):
             erase(found, [own], ())
             return False
         _delete_spares(found, own.attempts)

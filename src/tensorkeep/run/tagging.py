@@ -58,7 +58,7 @@ def _announced(store: Committable) -> Iterator[Draft]:
 
 def _look(store: Committable, own: Draft, attempt: str, *rivals: Purpose) -> tuple[Contents, Manifest]:
     """The folder and its checkpoint, unless that is another by now or a draft of one of these purposes is there."""
-    # The root's writer does not take the folder's lock, so holding that says nothing of its drafts.
+    # A framework's pruning takes no lock, so holding the folder's says nothing of its drafts.
     found = Contents(store, [own.name], trust_lock=False)
     for draft in found.live(*rivals):
         # A bucket's conditional put decides between two tags.

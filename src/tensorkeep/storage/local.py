@@ -197,7 +197,8 @@ class LocalStore:
 
     def is_exclusive(self) -> bool:
         if lock.is_exclusive(self.path):
-            return True
+            # The writer of a root that this folder is in locks only that root.
+            return lock.is_exclusive(self.path.parent) or not os.path.lexists(self.path.parent / lock.NAME)
         if lock.is_exclusive(self.path.parent):
             # A save to this folder by its own path locks it, and not the root.
             with suppress(OSError):
