@@ -4,8 +4,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-# Seconds, on whichever clock the records' owner reads.
 DHTExpiration = float
+"""Seconds, on whichever clock the records' owner reads."""
 
 
 class ValueWithExpiration(NamedTuple, Generic[T]):

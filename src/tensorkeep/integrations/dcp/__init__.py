@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as _torchs
 from tensorkeep.errors import CheckpointError
 from tensorkeep.integrations.dcp._calls import async_save, load, load_state_dict, save, save_state_dict
 
-# So that `except dcp.CheckpointException` goes on catching what these calls raise.
 CheckpointException = CheckpointError
+"""`tk.CheckpointError`, so that `except dcp.CheckpointException` goes on catching what these calls raise."""
 
 __all__ = ["CheckpointException", "async_save", "load", "load_state_dict", "save", "save_state_dict"]
 
