@@ -64,8 +64,9 @@ def test_a_tag_is_replaced_only_by_force(run, place):
     assert run("tag", place, 1, "a").code == 0
     refused = run("tag", place, 1, "b")
     assert (refused.code, tags(place)) == (1, {1: "a", 2: "b"}) and "--force" in refused.err
-    assert "checkpoint_2 has this tag too" in run("tag", place, 1, "b", "--force").err
+    assert "the newest, which is checkpoint_2" in run("tag", place, 1, "b", "--force").err
     assert tags(place) == {1: "b", 2: "b"}
+    assert "checkpoint_1, checkpoint_2 have this tag" in run("tag", place, "checkpoint_2/", "b").err
 
 
 def test_a_running_job_keeps_what_is_tagged_behind_its_back(run, place):

@@ -52,7 +52,7 @@ def rm(
 
 def _unreadable(found: History, which: str) -> str | None:
     """The folder that `which` names, if that has no manifest to go by."""
-    name = history.folder_name(int(which)) if which.isdecimal() else which
+    name = history.folder_name(int(which)) if which.isdecimal() else which.removesuffix("/")
     return name if name in found.damaged or name in found.orphans else None
 
 

@@ -48,7 +48,7 @@ def survey_root(place: Place) -> History:
 def pick(root: Readable, found: History, text: str) -> Record:
     """The one checkpoint of `found` that `text` means. That is a `--which`, or a folder's name as `ls` shows it."""
     which = output.which(text)
-    matches = [r for r in found.records if r.folder == text]
+    matches = [r for r in found.records if r.folder == text.removesuffix("/")]
     matches = matches or [r for r in found.records if which in (r.number, r.manifest.tag)]
     if len(matches) > 1:
         raise ValueError(f"{text} fits {log.some([r.folder for r in matches])}. Pass the name of one of them.")

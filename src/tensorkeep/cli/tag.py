@@ -9,6 +9,7 @@ from tensorkeep.errors import StorageError
 from tensorkeep.run import tagging
 from tensorkeep.run.history import Record
 from tensorkeep.run.label import label
+from tensorkeep.runtime import log
 from tensorkeep.session.schemes import place_at
 from tensorkeep.storage.store import Committable, committable
 
@@ -37,8 +38,8 @@ def tag(
         output.say(f"Tagged {tagged.store(store).location} as {name!r}.")
     if output.which(name) != name:
         output.complain(f"note: Pass {f'tag:{name}'!r} to other commands, since its bare name means something else.")
-    if newer := [r.folder for r in found.records[found.records.index(record) + 1 :] if r.manifest.tag == name]:
-        output.complain(f"note: {newer[-1]} has this tag too. It is newer, so it is the one that the tag picks.")
+    if len(alike := [r.folder for r in found.records if r is record or r.manifest.tag == name]) > 1:
+        output.complain(f"note: {log.some(alike)} have this tag. It picks the newest, which is {alike[-1]}.")
 
 
 def _beware_of_older_writer(store: Committable) -> None:
