@@ -65,6 +65,19 @@ def test_the_output_folder_is_listed_verified_and_picked_from_but_not_changed(ro
     assert run("rm", root, 2).code == 2 and len(list(root.glob("checkpoint-*/trainer_state.json"))) == 3
 
 
+def test_the_best_checkpoint_is_exported_by_a_metric_of_its_evaluation(root, tmp_path, run):  # noqa: F811
+    options = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1, "metric_for_best_model": "loss"}
+    state = trained(root, max_steps=5, **options).state
+    scores = {line["step"]: {"eval_loss": line["eval_loss"]} for line in state.log_history if "eval_loss" in line}
+
+    assert {c.step: c.metrics for c in tk.checkpoints(root)} == {1: {}, 3: {}, 5: {}} | scores
+    assert run("export", root, tmp_path / "best", "--to", "hf", "--which", "eval_loss:min").code == 0
+    exported, best = map(AutoModelForMaskedLM.from_pretrained, (tmp_path / "best", state.best_model_checkpoint))
+    assert_same(weights(exported), weights(best))
+    losses = next(m["values"] for m in run("history", root, "--json").data["metrics"] if m["name"] == "loss")
+    assert losses == [line["loss"] for line in state.log_history if "loss" in line]
+
+
 def test_the_weights_file_is_the_stock_trainers(tmp_path):
     trained(tmp_path / "run", max_steps=1)
     trained(tmp_path / "stock", max_steps=1, kind=transformers.Trainer)

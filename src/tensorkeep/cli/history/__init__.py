@@ -43,7 +43,7 @@ def history(
         for record in found.records:
             reader = CheckpointReader(record.store(place.store), record.manifest)
             before = (timeline.points[-1].step or 0) if timeline.points else -1
-            numbers = record.manifest.numbers() or trainer_log.metrics(reader.store, before)
+            numbers = trainer_log.metrics(reader.store, before) | record.manifest.numbers()
             try:
                 readings, problem = norms.of(reader, advance), None
             except CheckpointError as error:

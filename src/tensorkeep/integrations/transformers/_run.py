@@ -110,14 +110,22 @@ class Run:
         draft.mkdir(parents=True, exist_ok=True)
         return draft
 
-    def save(self, state: dict[str, Any], files: Exposed, step: int, limit: int | None, best: str | None) -> None:
+    def save(
+        self,
+        state: dict[str, Any],
+        files: Exposed,
+        step: int,
+        scores: dict[str, float],
+        limit: int | None,
+        best: str | None,
+    ) -> None:
         """Commit the draft with `state` in it, publish it and prune, all in the background."""
         assert self._output is not None
         self.passed_over.pop(folder_name(step), None)
         ending = _Ending(self._output, step, list(files.files), limit, best, list(self.passed_over))
         destination = Folder(place_at(self._output.drafts / folder_name(step)), among_others=True, then=ending.run)
         state = state | {FILES: files} if self.ranks.rank == 0 else state
-        self.session.save(state, destination, partial(label, step, None, None), result=ending.check)
+        self.session.save(state, destination, partial(label, step, None, scores), result=ending.check)
         self.saved_step = step
         if self.pacer:
             self.pacer.restart(None)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from tensorkeep.integrations.transformers._training import Base, Training
 from tensorkeep.integrations.transformers._weights import WeightFiles, as_entry
 from tensorkeep.session import observer
 from tensorkeep.state.kinds.exposed import Exposed
+
+_SPEEDS = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Saving(Base):
@@ -85,12 +88,22 @@ class Saving(Base):
             **self._position(training, waits=True),
         }
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-        training.run.save(state, Exposed(weights.files), step, limit, best)
+        training.run.save(state, Exposed(weights.files), step, self._scores_at(step), limit, best)
         pushes = self.args.push_to_hub and self.args.hub_strategy != "end"
         if pushes or self._is_folder_needed():
             training.run.wait()
         if pushes:
             super()._push_from_checkpoint(os.path.join(output_dir, draft.name))
+
+    def _scores_at(self, step: int) -> dict[str, float]:
+        """The results of this step's evaluation, by which `tk.Best` picks a checkpoint."""
+        lines = list(takewhile(lambda line: line.get("step") == step, reversed(self.state.log_history)))
+        return {
+            name: value
+            for line in reversed(lines)
+            for name, value in line.items()
+            if str(name).startswith("eval_") and not name.endswith(_SPEEDS) and isinstance(value, int | float)
+        }
 
     def _fill_draft(self, training: Training, draft: Path, model: Any, trial: Any) -> WeightFiles:
         """Run the trainer's own save, but for the optimizer and the files of weights."""
