@@ -40,6 +40,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_", "^__getitem__$", "!^select$"]
             heading_level: 3
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true
