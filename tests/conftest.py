@@ -37,6 +37,7 @@ REST = [
     "ranks/test_store_load.py",
     "ranks/test_wrappers.py",
     "ranks/test_torchrun.py",
+    "released/test_names.py",
     "session/rescue/test_crashes.py",
     "session/rescue/test_ranks.py",
     "*/test_*gpt2.py",
