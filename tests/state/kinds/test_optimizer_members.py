@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 import tensorkeep as tk
 from tests.state.nets import lists, moments, net, saved, step
 from tests.training import assert_same, frozen
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -111,7 +112,14 @@ def add_group(state, name, named=False):
 
 
 @pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        torch.optim.AdamW,
+        torch.optim.SGD,
+        pytest.param(torch.optim.Adagrad, marks=needs_torch("2.13", "Adding a group to Adagrad")),
+    ],
+)
 def test_groups_added_mid_run_come_back(root, kind, named):
     old, new = first_layer(kind, named=named), first_layer(kind, named=named)
     with tk.Checkpointer(root, old) as ckpt:
