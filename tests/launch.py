@@ -11,6 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tests.versions import LIBUV
+
 
 def launch(ranks, cases, folder, timeout=400):
     """Run each `case(folder)` on all ranks, in order. Returns, by case name, what each rank returned.
@@ -53,7 +55,9 @@ def _run(rank, ranks, cases, folder, results, ports):
         # A socket of its own, since the store would listen on every interface.
         server = socket.create_server(("127.0.0.1", 0))
         port = server.getsockname()[1]
-        store = dist.TCPStore("127.0.0.1", port, ranks, True, wait_for_workers=False, master_listen_fd=server.detach())
+        store = dist.TCPStore(
+            "127.0.0.1", port, ranks, True, wait_for_workers=False, master_listen_fd=server.detach(), use_libuv=LIBUV
+        )
     for _ in range(ranks - 1 if rank == 0 else 0):
         ports.put(store.port)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))

@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from tensorkeep.compat.distributed import reconnect
@@ -22,7 +23,16 @@ def listen():
 
 def serve(listener):
     port = listener.getsockname()[1]
-    return dist.TCPStore(HOST, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    # In older versions of torch, only the legacy server takes a socket.
+    return dist.TCPStore(
+        HOST,
+        port,
+        None,
+        True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",
+    )
 
 
 def client(port):

@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from tensorkeep.compat import distributed
 from tests.children import in_child
+from tests.versions import LIBUV
 
 
 def test_the_default_group_gives_its_store():
@@ -19,7 +20,7 @@ def test_the_default_group_gives_its_store():
 def test_connections_share_keys_only_with_those_of_the_same_prefix():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=LIBUV)
     first = distributed.reconnect(dist.PrefixStore("job", server))
     second = distributed.reconnect(dist.PrefixStore("job", dist.TCPStore("127.0.0.1", port)))
     stranger = distributed.reconnect(dist.PrefixStore("other job", server))

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import tensorkeep as tk
 from tests.foreign import nets
 from tests.training import assert_same, frozen
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -134,6 +135,7 @@ def test_named_state_follows_a_skip_and_a_child_called_module(via, tmp_path):
     assert_same(state["optimizer"].state_dict()["state"], {at: wanted[at] for at in wanted if at != 0})
 
 
+@needs_torch("2.7", "Compressing with DCP")
 def test_dcp_that_was_compressed_is_read(tmp_path):
     from torch.distributed.checkpoint._extension import ZStandard
 

@@ -13,6 +13,7 @@ import psutil
 import torch.distributed as dist
 
 from tests.ranks import elastic
+from tests.versions import LIBUV
 
 REPOSITORY = Path(__file__).parents[2]
 PATIENCE = 300
@@ -25,7 +26,9 @@ class Agents:
         self.folder, self._nodes, self._arguments, self._host = folder, nodes, arguments, host
         listener = socket.create_server((host, 0))
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._store = dist.TCPStore(
+            host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=LIBUV
+        )
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
         self._environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
         self._environment |= environment

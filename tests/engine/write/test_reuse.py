@@ -254,7 +254,7 @@ def test_on_s3_the_base_is_copied_by_the_server_and_read_only_when_in_doubt(mini
 
 
 def spread(tensor, dim):
-    return distribute_tensor(tensor, init_device_mesh("cpu", (2,)), [Shard(dim)], src_data_rank=None)
+    return distribute_tensor(tensor, init_device_mesh("cpu", (2,)), [Shard(dim)])
 
 
 def ranks_share_their_own_files(folder):
