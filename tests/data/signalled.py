@@ -83,13 +83,14 @@ def dropped():
 
 
 def killed():
-    batches = stuck()
+    # With the other methods, Python tells of the semaphores that it cleans up.
+    batches = stuck(multiprocessing_context="fork")
     os.kill(os.getpid(), signal.SIGKILL)
     return batches
 
 
 JOBS = {
-    "fork": lambda: preempted(DataLoader),
+    "fork": lambda: preempted(DataLoader, multiprocessing_context="fork"),
     "spawn": lambda: preempted(DataLoader, multiprocessing_context="spawn"),
     "forkserver": served,
     "subclass": lambda: preempted(Doubling),
