@@ -304,7 +304,7 @@ def test_arguments_in_the_right_order_work(root):
 
 
 def test_a_step_is_an_int(root):
-    with told("pass an int for a step, or nothing for the newest"):
+    with told("pass a number for a step"):
         resumed(fill(root, [1, 2]), "1")
     assert (resumed(root, 1), resumed(root)) == (1, 2)
 

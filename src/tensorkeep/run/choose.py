@@ -171,7 +171,7 @@ def _choices(which: Which, records: Sequence[Record]) -> str:
     text = f"It has steps {log.some(steps)}."
     metrics = sorted({name for record in records for name in record.manifest.metrics})
     if isinstance(which, str):
-        text += " Text is taken for a tag: pass an int for a step, or nothing for the newest."
+        text += " Text is taken for a tag: pass a number for a step."
         best = " For the best, pass tk.Best(METRIC, MODE), or METRIC:min or METRIC:max to a command."
         text += best * bool(metrics)
     return text if isinstance(which, int) or not metrics else f"{text} Their metrics are {log.some(metrics)}."

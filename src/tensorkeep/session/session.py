@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from tensorkeep.compat import mkl
 from tensorkeep.devices.device import Device
 from tensorkeep.engine.read.restore import RestoreOptions
 from tensorkeep.engine.write.job import Job
@@ -62,6 +63,7 @@ class Session:
         # Of the last save that has succeeded. That save's thread sets it.
         self.stats: Stats | None = None
         exits.prepare()
+        mkl.choose_kernels()
 
     @interrupts.held()
     def save(
