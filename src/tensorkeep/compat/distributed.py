@@ -27,7 +27,7 @@ def reconnect(store: Any) -> Any:
     """
     if hasattr(store, "clone"):
         return store.clone()
-    c10d: Any = dist.distributed_c10d
+    c10d: Any = dist
     server = innermost(store)
     if not isinstance(server, c10d.TCPStore):
         # A wait in a store of files or of memory holds up nobody.
