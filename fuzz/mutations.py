@@ -63,7 +63,7 @@ def _opened(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: _opened(item) for key, item in node.items()}
     if isinstance(node, bytes):
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError):
             if isinstance(inner := msgspec.msgpack.decode(node), list):
                 return _Embedded([inner])
     return node

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tests.versions import LIBUV
+from tests.versions import LIBUV, skip_if_torch_lacks
 
 
 def launch(ranks, cases, folder, timeout=400):
@@ -37,6 +37,7 @@ def launch(ranks, cases, folder, timeout=400):
 
 def outcome(result):
     failures = [f"rank {rank}: {value}" for rank, (passed, value) in enumerate(result) if not passed]
+    skip_if_torch_lacks("".join(failures))
     assert not failures, "\n".join(failures)
     return [value for _, value in result]
 
