@@ -126,7 +126,7 @@ class Broadcast:
     def _offer(self, notice: _Notice) -> None:
         """It takes the next position, unless another notice has. A rank that dies here leaves no gap in the row."""
         key = self._key(position := self.position)
-        self._pass(position, self._client.store.compare_set(key, "", msgspec.msgpack.encode(notice)))
+        self._pass(position, self._client.offer(key, msgspec.msgpack.encode(notice)))
 
     def catch_up(self) -> None:
         """Read all that has been posted so far."""

@@ -101,7 +101,7 @@ class Client:
             store = self._idle.pop()
         except IndexError:
             store = reconnect(self.store)
-        waits, release = _waits.get(), partial(self.store.compare_set, key, "", filler)
+        waits, release = _waits.get(), partial(self.offer, key, filler or b"")
         if filler is not None:
             waits.add(release)
         try:
@@ -111,6 +111,13 @@ class Client:
         finally:
             waits.discard(release)
             self._idle.append(store)
+
+    def offer(self, key: str, value: bytes) -> bytes:
+        """Set `key` unless it has a value, and return the one that it has then."""
+        taken: bytes = self.store.compare_set(key, "", value)
+        # Torch's server without libuv wakes nobody for that.
+        self.wake(key)
+        return taken
 
     def wake(self, key: str) -> None:
         """Create `key`, and leave it as it is if it exists."""
