@@ -47,7 +47,9 @@ def _commit(finished):
 _STORE = SimpleNamespace(put=_nothing, sync=_nothing, delete=_nothing)
 _TARGET = SimpleNamespace(begin=lambda _: (), previous=_nothing, prepare=_nothing, commit=_commit, end=_nothing)
 _LAYOUTS = SimpleNamespace(conclude=lambda index, *_: index)
-_TRANSFER = SimpleNamespace(names=[], has_nan=False, copy_eager=_nothing, finish=lambda: ([], []), close=_nothing)
+_TRANSFER = SimpleNamespace(
+    names=[], shared_files=tuple, has_nan=False, copy_eager=_nothing, finish=lambda: ([], []), close=_nothing
+)
 
 
 class LightClient:
