@@ -57,7 +57,8 @@ def diverged(root):
     return bad[0]
 
 
-def test_it_tells_when_and_where_a_run_blew_up(diverged, root, run):
+def test_it_tells_when_and_where_a_run_blew_up(diverged, root, run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     shown, listed = run("history", root), run("history", root, "--json")
     assert (shown.code, shown.err) == (0, "")
     lines = shown.out.splitlines()
