@@ -5,10 +5,12 @@
 
 import importlib
 import inspect
+import tempfile
 from pathlib import Path
 
 import typer
 
+import tensorkeep as tk
 from tensorkeep.cli import app
 
 MODULES = [
@@ -49,7 +51,13 @@ def surface():
         module = importlib.import_module(f"tensorkeep{suffix}")
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for name, command in typer.main.get_command(app).commands.items():
+    with tempfile.TemporaryDirectory() as folder, tk.Checkpointer(folder, {"a": 1}) as ckpt:
+        for result in (ckpt.save(1).result(), ckpt.restore()):
+            yield from (f"tensorkeep.{type(result).__name__}.{key}" for key in vars(result) if key[0] != "_")
+        yield from (f"tensorkeep.Checkpointer.stats.{key}" for key in ckpt.stats)
+    program = typer.main.get_command(app)
+    yield from (f"tensorkeep {flag}" for option in program.params for flag in option.opts)
+    for name, command in program.commands.items():
         yield f"tensorkeep {name}"
         yield from (f"tensorkeep {name} {flag}" for option in command.params for flag in option.opts if flag[0] == "-")
 
