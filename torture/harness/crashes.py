@@ -182,7 +182,7 @@ class _Crashing(Training):
         vars(handler)["emit"] = lambda record: self._write(record.getMessage())
         logging.getLogger("tensorkeep").addHandler(handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGALRM, lambda *_: self._strike())
+        signal.signal(signal.SIGALRM, lambda _, frame: self._strike(frame and frame.f_globals.get("__name__")))
         try:
             with tk.Checkpointer(self._folder / "run", self.state, every=EVERY, keep=1, rescue=True) as checkpointer:
                 try:
@@ -210,10 +210,11 @@ class _Crashing(Training):
     def finish(self, samples: list[int]) -> None:
         """Checksums would take time that a job does not spend."""
 
-    def _strike(self) -> None:
+    def _strike(self, module: str | None = None) -> None:
         how = self._crash.how
-        # Only Ctrl-C raises at any place of tensorkeep's own.
-        if how == "exception" and self.phase == "save":
+        # Only Ctrl-C raises at any place of tensorkeep's own. Python's `Thread.start`, which a loader with workers
+        # calls, would turn the exception into a KeyError or a RuntimeError.
+        if how == "exception" and (self.phase == "save" or module == "threading"):
             return
         signal.setitimer(signal.ITIMER_REAL, 0)
         self._account.phase, self._account.step = self.phase, self.step
