@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import signal
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -15,6 +16,8 @@ clouds.isolate()
 torch.set_num_threads(1)
 # From Python 3.14 on, each worker of a loader would import torch anew. Tests of the other methods ask for them.
 multiprocessing.set_start_method("fork", force=True)
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Paths below this folder. A folder called `libraries` holds tests with other people's libraries.
 REST = [
