@@ -17,8 +17,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 # The stop, and the steps after it.
 FORKED = {"accelerate_training.py": (10, 20), "deepspeed_zero.py": (10, 10), "lightning_training.py": (16, 20)}
 ON_A_MODEL = {"fsdp2.py", "lora_finetuning.py"}
-# It trains nothing: fsdp2.py imports it.
-MODULES = {"restarts.py"}
+# These train nothing.
+MODULES = {"read_tensor.py", "restarts.py", "seams.py"}
 TRAIN = ["python", "train.py", "run"]
 
 
